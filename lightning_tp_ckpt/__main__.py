@@ -1,0 +1,7 @@
+"""`python -m lightning_tp_ckpt` is the `lightning-tp-ckpt` command."""
+
+import sys
+
+from lightning_tp_ckpt._cli import main
+
+sys.exit(main())

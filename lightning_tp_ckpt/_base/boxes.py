@@ -1,0 +1,80 @@
+"""Rectangular regions of a tensor."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    start: Shape
+    size: Shape
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.size)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.start, other.start))
+        size = tuple(min(a + m, b + n) - s for a, m, b, n, s in zip(*self, *other, start, strict=True))
+        return Box(start, size) if all(n > 0 for n in size) else None
+
+    def rebased(self, old: Shape, new: Shape | None = None) -> "Box":
+        """The same region in a frame where the point `old` lies at `new`, the origin by default."""
+        new = new or (0,) * len(old)
+        return Box(tuple(s - o + n for s, o, n in zip(self.start, old, new, strict=True)), self.size)
+
+    def along(self, dim: int, start: int, size: int) -> "Box":
+        return Box((*self.start[:dim], start, *self.start[dim + 1 :]), (*self.size[:dim], size, *self.size[dim + 1 :]))
+
+    def permuted(self, order: Shape) -> "Box":
+        return Box(tuple(self.start[d] for d in order), tuple(self.size[d] for d in order))
+
+    def split(self, most: int, dim: int = 0) -> Iterator["Box"]:
+        """Boxes of at most `most` elements that follow one another in row-major order."""
+        if self.numel <= most:
+            yield self
+            return
+        first, count = self.start[dim], self.size[dim]
+        step = max(1, most // math.prod(self.size[dim + 1 :]))
+        for at in range(0, count, step):
+            yield from self.along(dim, first + at, min(step, count - at)).split(most, dim + 1)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if self.size == tensor.shape:
+            return tensor
+        stride = tensor.stride()
+        return tensor.as_strided(self.size, stride, int(tensor.storage_offset()) + dot(self.start, stride))
+
+
+def dot(index: Sequence[int], stride: Sequence[int]) -> int:
+    return sum(map(int.__mul__, index, stride))
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    stride = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        stride[dim - 1] = stride[dim] * max(shape[dim], 1)
+    return tuple(stride)
+
+
+def span(size: Shape, stride: Shape) -> int:
+    """How many elements lie between the first and the last of a strided region, both included."""
+    return 0 if 0 in size else dot(size, stride) - sum(stride) + 1
+
+
+def is_dense(size: Shape, stride: Shape) -> bool:
+    """Whether the region is one run of elements, in row-major order."""
+    expected = 1
+    for n, step in zip(reversed(size), reversed(stride), strict=True):
+        if n != 1 and step != expected:
+            return False
+        expected *= n
+    return True

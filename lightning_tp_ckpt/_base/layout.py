@@ -1,0 +1,190 @@
+"""Which elements of a tensor a rank holds. The only user of DTensor's private names."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from lightning_tp_ckpt._base.boxes import Box, Shape, row_major
+from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.memory import allocate
+
+
+class Cut(NamedTuple):
+    """One dim shared among `ways` ranks. A fused dim lists the sizes of its `parts`, and each is cut by itself."""
+
+    dim: int
+    ways: int
+    parts: Shape = ()
+
+
+class Layout(NamedTuple):
+    """How a tensor is cut, in the order that the cuts apply. It is the same on every rank that holds a share."""
+
+    shape: Shape
+    cuts: tuple[Cut, ...] = ()
+
+
+class Piece(NamedTuple):
+    """A box of the whole tensor, and where it starts in the local one."""
+
+    box: Box
+    local: Shape
+
+
+# torch's strided placement says only how many equal parts a dim has. For parts that differ (query, key and value
+# with fewer key heads) it counts their common unit, and this table maps (dim size, that count) to the parts. The
+# placement survives copies and arithmetic, so optimizer state and averaged weights are laid out right too.
+_UNEQUAL_PARTS: dict[tuple[int, int], Shape] = {}
+_EQUAL_PARTS: set[tuple[int, int]] = set()
+
+
+def fused_placement(dim: int, parts: Shape) -> Placement:
+    key = (sum(parts), sum(parts) // math.gcd(*parts))
+    equal = len(set(parts)) == 1
+    if _UNEQUAL_PARTS.get(key, parts) != parts or (not equal and key in _EQUAL_PARTS):
+        raise ValueError(f"two fused layers of size {key[0]} have parts that cannot be told apart; one has {parts}")
+    if equal:
+        _EQUAL_PARTS.add(key)
+    else:
+        _UNEQUAL_PARTS[key] = parts
+        _locate.cache_clear()
+    return _StridedShard(dim, split_factor=key[1])
+
+
+def sharded_dim(placement: Placement) -> int | None:
+    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def chunk(size: int, ways: int, position: int) -> tuple[int, int]:
+    """The start and length of one of `torch.chunk`'s results; the last ones may be short or empty."""
+    step = -(-size // ways)
+    start = min(step * position, size)
+    return start, min(step, size - start)
+
+
+def _runs(layout: Layout, positions: Shape) -> list[list[tuple[int, int]]]:
+    """For each dim, the (start, length) runs of indices that the rank holds, in local order."""
+    runs = [[(0, size)] for size in layout.shape]
+    for cut, position in zip(layout.cuts, positions, strict=True):
+        held, kept, base = runs[cut.dim], [], 0
+        for part in cut.parts or (sum(length for _, length in held),):
+            skip, take = chunk(part, cut.ways, position)
+            skip += base
+            base += part
+            for start, length in held:
+                count = min(length - skip, take)
+                if count > 0:
+                    kept.append((start + skip, count))
+                    take -= count
+                skip = max(0, skip - length)
+        runs[cut.dim] = kept
+    return runs
+
+
+def pieces(layout: Layout, positions: Shape) -> list[Piece]:
+    """The share of the rank that has `positions` among the ranks of each cut."""
+    placed = [
+        [(start, length, end - length) for (start, length), end in zip(dim, _ends(dim), strict=True) if length]
+        for dim in _runs(layout, positions)
+    ]
+    return [
+        Piece(Box(tuple(run[0] for run in runs), tuple(run[1] for run in runs)), tuple(run[2] for run in runs))
+        for runs in itertools.product(*placed)
+    ]
+
+
+def _ends(runs: list[tuple[int, int]]) -> list[int]:
+    return list(itertools.accumulate(length for _, length in runs))
+
+
+def local_shape(layout: Layout, positions: Shape) -> Shape:
+    return tuple(sum(length for _, length in dim) for dim in _runs(layout, positions))
+
+
+def layout_for(shape: Shape, mesh_shape: Shape, placements: Sequence[Placement]) -> tuple[Layout, Shape]:
+    """The layout, and the mesh axis of each of its cuts."""
+    cuts: list[tuple[Cut, int]] = []
+    for dim in range(len(shape)):
+        axes = [a for a, p in enumerate(placements) if sharded_dim(p) in (dim, dim - len(shape))]
+        # FSDP2 cuts what tensor parallelism has left, and marks that with a stride that is wrong for uneven sizes.
+        late: list[int] = []
+        while len(axes) > 1 and any(isinstance(placements[axis], _StridedShard) for axis in axes):
+            late.insert(0, axes.pop(0))
+        cuts += [(Cut(dim, mesh_shape[axis], _parts(shape[dim], placements[axis])), axis) for axis in axes]
+        cuts += [(Cut(dim, mesh_shape[axis]), axis) for axis in late]
+    cuts = [(cut, axis) for cut, axis in cuts if cut.ways > 1]
+    return Layout(shape, tuple(cut for cut, _ in cuts)), tuple(axis for _, axis in cuts)
+
+
+def _parts(size: int, placement: Placement) -> Shape:
+    if not isinstance(placement, _StridedShard):
+        return ()
+    count = int(placement.split_factor)
+    return _UNEQUAL_PARTS.get((size, count)) or tuple(chunk(size, count, i)[1] for i in range(count))
+
+
+def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
+    """The tensor's layout and this rank's position in each cut; `None` on a rank outside its mesh."""
+    if not isinstance(tensor, DTensor):
+        return Layout(tuple(tensor.shape)), ()
+    spec = tensor._spec
+    coordinate = spec.mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    if any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in spec.shard_order or ()):
+        raise CheckpointError(f"a DTensor with the shard order {spec.shard_order} is not supported")
+    layout, positions, expected = _locate(tuple(tensor.shape), spec.mesh.shape, spec.placements, tuple(coordinate))
+    actual = tensor._local_tensor.shape
+    if actual != expected and (math.prod(actual) or math.prod(expected)):
+        raise CheckpointError(
+            f"a DTensor of shape {layout.shape} placed {spec.placements} should hold {expected} on this rank, "
+            f"and holds {tuple(actual)}\nPass shape and stride to DTensor.from_local when shards are uneven."
+        )
+    return layout, positions
+
+
+@functools.lru_cache(maxsize=4096)
+def _locate(shape: Shape, mesh: Shape, placements: Any, coordinate: Shape) -> tuple[Layout, Shape, Shape]:
+    layout, axes = layout_for(shape, mesh, placements)
+    positions = tuple(coordinate[axis] for axis in axes)
+    return layout, positions, local_shape(layout, positions)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's own elements, outside autograd."""
+    tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """The tensor with pending sums carried out, which is a collective call if there are any."""
+    if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
+        return tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    return tensor
+
+
+def wrap(share: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    return DTensor.from_local(share, mesh, placements, shape=torch.Size(shape), stride=row_major(shape))
+
+
+def allocate_like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """An unfilled tensor that is sharded as `tensor` is."""
+    own = local(tensor)
+    device = device or own.device
+    share = allocate(own.shape, own.dtype, device) if own.is_contiguous() else torch.empty_like(own, device=device)
+    return DTensor(share, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else share
+
+
+def copy_share(target: Tensor, whole: Tensor) -> None:
+    """Fills this rank's part of `target` from the whole tensor."""
+    if (place := locate(target)) is not None:
+        for box, start in pieces(*place):
+            Box(start, box.size).of(local(target)).copy_(box.of(whole.detach()))

@@ -1,0 +1,47 @@
+"""Allocating tensors, and seeing them as bytes."""
+
+import ctypes
+import mmap
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 2**20
+_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
+_libc = ctypes.CDLL(None) if _MADV_HUGEPAGE is not None else None
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """`torch.empty` for a tensor that is about to be written in full.
+
+    Touching fresh host memory for the first time costs more than the transfer that fills it. Huge pages cut that
+    cost, and Linux is commonly set up to hand them out only on request.
+    """
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if _libc is not None and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        length = (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+    return tensor
+
+
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory as a 1-D uint8 tensor."""
+    # Not `view(-1)`: a tensor of one element is contiguous whatever its stride, and would keep that stride.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def byte_view(tensor: Tensor) -> memoryview:
+    """A contiguous host tensor's memory. The view keeps the tensor alive."""
+    # `Tensor.numpy()` would mark the storage as not resizable for good, and parameters are read in place.
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory, empty and meta ones included."""
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

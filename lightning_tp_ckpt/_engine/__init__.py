@@ -1,0 +1,1 @@
+"""Moves slices of tensors between one rank and the ranks that hold them."""

@@ -1,0 +1,257 @@
+"""Turns "who holds what" into ordered transfers. No I/O and no process group: any rank's plan can be made anywhere.
+
+One rank, the hub, reads or writes. Tensors are cut into chunks that are contiguous in the file, and chunks are
+grouped into buckets of bounded size. A bucket's program says what one rank does for it.
+
+Within a bucket all transfers have one order that every rank follows, relays after their source. So no rank ever waits
+for a peer that waits for it, even where sends block and tags are ignored, as under NCCL.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from lightning_tp_ckpt._base.boxes import Box, Shape
+from lightning_tp_ckpt._base.layout import Layout, Piece, pieces
+
+PACK_BELOW = 256 * 2**10
+ALIGN = 16
+
+Ranks = tuple[int, ...]
+
+
+class Spread:
+    """The distinct slices of a tensor, and the ranks that hold each. Tensors that are cut alike share one."""
+
+    def __init__(self, layout: Layout, holders: Iterable[tuple[int, Shape]], order: Shape | None = None) -> None:
+        """`holders` pairs a rank with its positions. With `order`, the dims are taken in that order."""
+        ranks: dict[Shape, list[int]] = {}
+        for rank, positions in holders:
+            ranks.setdefault(positions, []).append(rank)
+        self.shape = tuple(layout.shape[d] for d in order) if order else layout.shape
+        self.slices: list[tuple[Ranks, Piece]] = []
+        for positions, group in ranks.items():
+            for piece in pieces(layout, positions):
+                if order:
+                    piece = Piece(piece.box.permuted(order), tuple(piece.local[d] for d in order))
+                self.slices.append((tuple(sorted(group)), piece))
+
+    @property
+    def complete(self) -> bool:
+        return sum(piece.box.numel for _, piece in self.slices) == math.prod(self.shape)
+
+
+class Job(NamedTuple):
+    """One tensor to move."""
+
+    spread: Spread
+    itemsize: int
+
+
+class Chunk(NamedTuple):
+    """A box of the bucket's `job`th tensor, `offset` bytes into the hub's buffer."""
+
+    job: int
+    box: Box
+    offset: int
+
+
+class Part(NamedTuple):
+    """The elements that one slice has in one chunk: where they lie in the chunk, and in the holder's tensor."""
+
+    chunk: int
+    inside: Box
+    local: Box
+
+
+class Message(NamedTuple):
+    """Parts that travel together, each at its byte offset. If it needs a buffer, that is at `scratch`."""
+
+    parts: tuple[tuple[Part, int], ...]
+    nbytes: int
+    scratch: int
+
+
+class Op(NamedTuple):
+    send: bool
+    peer: int
+    message: int
+
+
+class Program(NamedTuple):
+    """What one rank does for a bucket. Only the hub has `own` parts, which it copies instead of sending."""
+
+    chunks: list[Chunk]
+    own: list[Part]
+    messages: list[Message]
+    ops: list[Op]
+    chunk_bytes: int
+    scratch_bytes: int
+
+
+class Bucket(NamedTuple):
+    jobs: tuple[int, ...]
+    program: Program
+
+
+class _Cutting(NamedTuple):
+    box: Box
+    nbytes: int
+    slices: list[tuple[Ranks, Piece]]
+
+
+def _aligned(nbytes: int, unit: int = ALIGN) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def route(holders: Ranks, hub: int, hosts: Sequence[Hashable]) -> list[tuple[int, int, int]]:
+    """The (depth, sender, receiver) hops that take a slice from the hub to its holders.
+
+    The hub sends once. From there the slice spreads along a binary tree of hosts, entering each once, and along
+    another inside each host.
+    """
+    by_host: dict[Hashable, list[int]] = {hosts[hub]: []}
+    for rank in holders:
+        if rank != hub:
+            by_host.setdefault(hosts[rank], []).append(rank)
+    groups = [group for group in by_host.values() if group]
+    if not groups:
+        return []
+    hops, depth = [(0, hub, groups[0][0])], {groups[0][0]: 0}
+    for tree in ([group[0] for group in groups], *groups):
+        for index in range(1, len(tree)):
+            parent = tree[(index - 1) // 2]
+            depth[tree[index]] = depth[parent] + 1
+            hops.append((depth[tree[index]], parent, tree[index]))
+    return hops
+
+
+class Planner:
+    """Plans for `rank`. When `gathering`, each slice goes to the hub from its nearest holder."""
+
+    def __init__(self, rank: int, hub: int, hosts: Sequence[Hashable], bucket_bytes: int, gathering: bool) -> None:
+        self._rank, self._hub, self._hosts = rank, hub, hosts
+        self._capacity = max(ALIGN, bucket_bytes // ALIGN * ALIGN)
+        self._gathering = gathering
+        # Layers repeat, so a model of any depth has few distinct programs, and each is made once.
+        self._cuttings: dict[Job, list[_Cutting]] = {}
+        self._alone: dict[Job, list[Program]] = {}
+        self._shared: dict[tuple[Job, ...], Program] = {}
+        self._hops: dict[Ranks, list[tuple[int, int, int, int]]] = {}
+
+    def plan(self, jobs: Sequence[Job]) -> list[Bucket]:
+        buckets: list[Bucket] = []
+        waiting: list[int] = []
+        filled = 0
+
+        def flush() -> None:
+            if waiting:
+                key = tuple(jobs[index] for index in waiting)
+                if key not in self._shared:
+                    cuttings = [(slot, job, cut) for slot, job in enumerate(key) for cut in self._cut(job)]
+                    self._shared[key] = self._compile(cuttings)
+                buckets.append(Bucket(tuple(waiting), self._shared[key]))
+                waiting.clear()
+
+        sizes: dict[Job, int] = {}
+        for index, job in enumerate(jobs):
+            if job not in sizes:
+                sizes[job] = sum(_aligned(cutting.nbytes) for cutting in self._cut(job))
+            if filled + sizes[job] > self._capacity:
+                flush()
+                filled = 0
+            if sizes[job] > self._capacity:
+                key = (index,)
+                buckets += [Bucket(key, program) for program in self._programs(job)]
+            elif sizes[job]:
+                waiting.append(index)
+                filled += sizes[job]
+        flush()
+        return buckets
+
+    def _programs(self, job: Job) -> list[Program]:
+        if job not in self._alone:
+            groups: list[list[tuple[int, Job, _Cutting]]] = [[]]
+            filled = 0
+            for cutting in self._cut(job):
+                if filled + _aligned(cutting.nbytes) > self._capacity:
+                    groups.append([])
+                    filled = 0
+                groups[-1].append((0, job, cutting))
+                filled += _aligned(cutting.nbytes)
+            self._alone[job] = [self._compile(group) for group in groups]
+        return self._alone[job]
+
+    def _cut(self, job: Job) -> list[_Cutting]:
+        """The tensor's chunks. They end where slices do, so that most can be read or received in place."""
+        if job not in self._cuttings:
+            whole, slices = Box.whole(job.spread.shape), job.spread.slices
+            bands = [(whole, slices)] if slices else []
+            if whole.size and (
+                not job.spread.complete or whole.numel * job.itemsize >= min(PACK_BELOW, self._capacity)
+            ):
+                edges = sorted({p.box.start[0] + n for _, p in slices for n in (0, p.box.size[0])})
+                number = {edge: index for index, edge in enumerate(edges)}
+                bands = [(whole.along(0, a, b - a), []) for a, b in itertools.pairwise(edges)]
+                for item in slices:
+                    first, count = item[1].box.start[0], item[1].box.size[0]
+                    for _, inside in bands[number[first] : number[first + count]]:
+                        inside.append(item)
+            self._cuttings[job] = [
+                _Cutting(box, box.numel * job.itemsize, inside)
+                for band, inside in bands
+                if inside
+                for box in band.split(self._capacity // job.itemsize)
+            ]
+        return self._cuttings[job]
+
+    def _my_hops(self, holders: Ranks) -> list[tuple[int, int, int, int]]:
+        """This rank's hops for a slice, as (depth, number, sender, receiver)."""
+        if holders not in self._hops:
+            hub, hosts = self._hub, self._hosts
+            if not self._gathering:
+                hops = route(holders, hub, hosts)
+            else:
+                hops = [] if hub in holders else [(0, min(holders, key=lambda r: hosts[r] != hosts[hub]), hub)]
+            self._hops[holders] = [(d, n, a, b) for n, (d, a, b) in enumerate(hops) if self._rank in (a, b)]
+        return self._hops[holders]
+
+    def _compile(self, cuttings: Sequence[tuple[int, Job, _Cutting]]) -> Program:
+        chunks: list[Chunk] = []
+        own: list[Part] = []
+        # Keyed by a place in the bucket that every rank computes alike, whichever messages it has a part in.
+        groups: dict[tuple[int, int], tuple[Ranks, list[tuple[Part, int]]]] = {}
+        packs: dict[Ranks, tuple[int, int]] = {}
+        chunk_bytes = 0
+        for number, (slot, job, cutting) in enumerate(cuttings):
+            chunks.append(Chunk(slot, cutting.box, chunk_bytes))
+            chunk_bytes += _aligned(cutting.nbytes)
+            for index, (holders, piece) in enumerate(cutting.slices):
+                kept, travels = self._rank == self._hub and self._hub in holders, self._my_hops(holders)
+                if not (kept or travels) or (shared := piece.box.overlap(cutting.box)) is None:
+                    continue
+                part = Part(number, shared.rebased(cutting.box.start), shared.rebased(piece.box.start, piece.local))
+                if kept:
+                    own.append(part)
+                if travels:
+                    place = (number, index)
+                    if shared.numel * job.itemsize < PACK_BELOW:
+                        place = packs.setdefault(holders, place)
+                    groups.setdefault(place, (holders, []))[1].append((part, job.itemsize))
+
+        messages: list[Message] = []
+        hops = []
+        scratch = 0
+        for place, (holders, parts) in groups.items():
+            placed, nbytes = [], 0
+            for part, itemsize in parts:
+                nbytes = _aligned(nbytes, itemsize)
+                placed.append((part, nbytes))
+                nbytes += part.inside.numel * itemsize
+            for depth, hop, sender, receiver in self._my_hops(holders):
+                sends = sender == self._rank
+                hops.append((depth, place, hop, Op(sends, receiver if sends else sender, len(messages))))
+            messages.append(Message(tuple(placed), nbytes, scratch))
+            scratch += _aligned(nbytes)
+        return Program(chunks, own, messages, [op for *_, op in sorted(hops)], chunk_bytes, scratch)

@@ -1,0 +1,67 @@
+"""The buffers that a bucket passes through. All that differs between gloo and NCCL is here."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_tp_ckpt._base.memory import allocate
+
+CPU = torch.device("cpu")
+
+
+def wire_device(on_gpu: bool) -> torch.device:
+    """Where a tensor must be for the default group to send it. gloo sends host memory only."""
+    backend = dist.get_backend_config() if dist.is_available() and dist.is_initialized() else "nccl" * on_gpu
+    if "nccl" in backend and (on_gpu or "gloo" not in backend):
+        return torch.device("cuda", torch.cuda.current_device())
+    return CPU
+
+
+class Stage:
+    """One bucket's worth of buffers, reused for bucket after bucket.
+
+    `host` faces the file and `wire` the network. With gloo they are one buffer. With NCCL `host` is pinned, and
+    copies, cuts and casts run on the device, on a stream of the stage's own.
+    """
+
+    def __init__(self, device: torch.device, chunk_bytes: int, scratch_bytes: int) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream is None:
+            self.host = self.wire = allocate((chunk_bytes,), torch.uint8)
+        else:
+            self.host = torch.empty(chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=chunk_bytes > 0)
+            self.wire = allocate((chunk_bytes,), torch.uint8, device)
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+        self.scratch = allocate((scratch_bytes,), torch.uint8, device)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Work on the stage goes in here, from any thread. Inference mode lets it write to every kind of tensor."""
+        with torch.inference_mode(), contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.stream(self._stream))
+            yield
+
+    def upload(self, nbytes: int) -> None:
+        if self._stream is not None:
+            self.wire[:nbytes].copy_(self.host[:nbytes], non_blocking=True)
+
+    def download(self, nbytes: int) -> None:
+        if self._stream is not None:
+            self.host[:nbytes].copy_(self.wire[:nbytes], non_blocking=True)
+        self.settle()
+
+    def settle(self) -> None:
+        """Waits until the buffers may be reused."""
+        if self._stream is not None:
+            self._stream.synchronize()
+
+
+def typed(buffer: Tensor, offset: int, size: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A view of a byte buffer, from `offset` bytes on."""
+    return buffer.view(dtype).as_strided(size, stride, offset // dtype.itemsize)

@@ -1,0 +1,99 @@
+"""A tensor whose values stay in the checkpoint until something uses them."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_tp_ckpt._formats.origins import Origin
+
+Fetch = Callable[[Origin], Tensor]
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "nbytes", "itemsize")
+_FLAGS = ("is_meta", "is_cpu", "is_cuda", "is_sparse", "is_quantized", "is_nested", "is_leaf")
+_METHODS = ("size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "__len__")
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES + _FLAGS),
+    *(getattr(Tensor, name) for name in _METHODS),
+    torch.is_floating_point,
+    torch.numel,
+}
+_SAME_VALUES = {Tensor.detach, Tensor.cpu, Tensor.contiguous}
+
+_living: weakref.WeakValueDictionary[int, "Lazy"] = weakref.WeakValueDictionary()
+
+
+class Lazy(Tensor):
+    """Acts as a CPU tensor. The first operation that needs values fetches them, and all later ones act on those."""
+
+    origin: Origin
+    fetch: Fetch
+    value: Tensor | None
+
+    @staticmethod
+    def __new__(cls, origin: Origin, fetch: Fetch) -> "Lazy":
+        self = Tensor._make_wrapper_subclass(cls, origin.shape, dtype=origin.dtype, device="cpu")
+        self.origin, self.fetch, self.value = origin, fetch, None
+        _living[id(self)] = self
+        return self
+
+    def __init__(self, origin: Origin, fetch: Fetch) -> None:
+        pass
+
+    def real(self) -> Tensor:
+        if self.value is None:
+            self.value = self.fetch(self.origin)
+        return self.value
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.value is not None:
+            return repr(self.value)
+        return f"<tensor in a checkpoint: {self.origin.shape}, {self.origin.dtype}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return Lazy(self.origin, self.fetch) if self.value is None else self.value.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.real().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(first := args[0], Lazy) and first.value is None:
+            if func in _NEEDS_NO_VALUES:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **(kwargs or {}))
+            if func in _SAME_VALUES and len(args) == 1 and not kwargs:
+                return first
+            if func is Tensor.clone:
+                return Lazy(first.origin, first.fetch)
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Lazy, Lazy.real, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def supply_survivors(*fetches: Fetch) -> None:
+    """Turns the lazy tensors that someone has kept into ordinary ones, before their checkpoint is closed."""
+    if any(lazy.fetch in fetches and lazy.value is None for lazy in _living.values()):
+        gc.collect()
+    for lazy in [lazy for lazy in _living.values() if lazy.fetch in fetches]:
+        value = lazy.real()
+        del _living[id(lazy)]
+        with contextlib.suppress(RuntimeError):  # refused while referred to weakly; it then goes on forwarding
+            torch.utils.swap_tensors(lazy, value.detach())
+
+
+def origin_of(value: object) -> Origin | None:
+    """Where the value is, if it is a lazy tensor that nothing has touched."""
+    return value.origin if isinstance(value, Lazy) and value.value is None else None
+
+
+def real(tensor: Tensor) -> Tensor:
+    return tensor.real() if isinstance(tensor, Lazy) else tensor

@@ -1,0 +1,1 @@
+"""The strategy, and what ties it into a Trainer."""

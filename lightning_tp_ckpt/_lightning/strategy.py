@@ -1,0 +1,273 @@
+"""The strategy: Lightning's hooks, each handed to the part that does the work."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
+from torch import Tensor
+from torch.distributed.tensor.parallel import ParallelStyle
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_tp_ckpt._base.names import as_prefix
+from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
+from lightning_tp_ckpt._lightning import metrics, other_package, private
+from lightning_tp_ckpt._lightning.continuity import Continuity, stream_number
+from lightning_tp_ckpt._lightning.restoring import Restorer, WeightFiles, note_weights
+from lightning_tp_ckpt._lightning.saving import Saver
+from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
+from lightning_tp_ckpt._lightning.stepping import Stepping
+from lightning_tp_ckpt._parallel import randomness
+from lightning_tp_ckpt._parallel.gradients import Gradients
+from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, axis_sizes, build_mesh, group_of, sizes_of
+from lightning_tp_ckpt._parallel.replicas import Lockstep
+from lightning_tp_ckpt._parallel.tp_plan import check_plan
+from lightning_tp_ckpt._state.arguments import check_preprocess
+from lightning_tp_ckpt._state.contents import plain_state_dict
+
+_NAME = "tensor_parallel"
+
+
+class TensorParallelStrategy(ModelParallelStrategy):
+    """Tensor, data and pipeline parallelism that resumes from, and saves, one ordinary checkpoint.
+
+    Args:
+        tensor_parallel_size: Ranks that share each layer. "auto": what is left of the world if `data_parallel_size`
+            is given, else one node's devices.
+        data_parallel_size: Replicas of the model. "auto": what is left of the world.
+        pipeline_parallel_size: Stages. Above 1, the mesh gains a "pipeline_parallel" axis.
+        tp_plan: Module pattern to style, or "auto" for the plans of the transformers models inside the module.
+            With `None`, `configure_model` shards.
+        initial_weights: Weights to start from when there is no checkpoint to resume.
+        prefix: Cut from the keys of a weight file. Without one, a prefix is found if exactly one fits.
+        preprocess_fn: Edits a weight file's state dict, once, on rank 0.
+        read_from: Who reads the checkpoint: "rank0", one rank per "node", or "all".
+        buffer_bytes: The most host memory that a rank spends on a transfer.
+        verify: Whether to check a torch file's CRCs while reading it.
+        async_save: Whether to write in the background, after a snapshot.
+        save_distributed_checkpoint: Whether to write Lightning's sharded folder instead of one file.
+        io_timeout: How long ranks wait for a reader or writer that makes no progress.
+        process_group_backend: The torch.distributed backend; by default that of the device.
+        timeout: Bounds collective calls, and the transfers themselves.
+    """
+
+    def __init__(
+        self,
+        *,
+        tensor_parallel_size: int | Literal["auto"] = "auto",
+        data_parallel_size: int | Literal["auto"] = "auto",
+        pipeline_parallel_size: int = 1,
+        tp_plan: dict[str, str | ParallelStyle] | Literal["auto"] | None = None,
+        initial_weights: str | os.PathLike | None = None,
+        prefix: str = "",
+        preprocess_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        read_from: Literal["rank0", "node", "all"] = "rank0",
+        buffer_bytes: int = BUFFER_BYTES,
+        verify: bool = True,
+        async_save: bool = False,
+        save_distributed_checkpoint: bool = False,
+        io_timeout: timedelta | float = IO_TIMEOUT,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+    ) -> None:
+        for name, size in (("tensor_parallel_size", tensor_parallel_size), ("data_parallel_size", data_parallel_size)):
+            if size != "auto":
+                require_count(name, size)
+        require_count("pipeline_parallel_size", pipeline_parallel_size)
+        check_preprocess(preprocess_fn)
+        if tp_plan is not None:
+            check_plan(tp_plan)
+        if async_save and save_distributed_checkpoint:
+            raise ValueError("async_save writes one file, and cannot be combined with save_distributed_checkpoint")
+        timeout = timeout and as_duration("timeout", timeout)
+        super().__init__(
+            data_parallel_size, tensor_parallel_size, save_distributed_checkpoint, process_group_backend, timeout
+        )
+        options = Options(read_from, verify, buffer_bytes, as_duration("io_timeout", io_timeout))
+        self._sizes = pipeline_parallel_size, data_parallel_size, tensor_parallel_size
+        self._tp_plan = tp_plan
+        self._restorer = Restorer(self, options, WeightFiles(initial_weights, as_prefix(prefix), preprocess_fn))
+        self._saver = Saver(self, options, async_save, save_distributed_checkpoint)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}{other_package.advice()}>"
+
+    # Setting up
+
+    @override
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        self._launcher = private.Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
+
+    @contextlib.contextmanager
+    def _running(self, trainer: pl.Trainer, module: Any) -> Iterator[None]:
+        """Surrounds one `fit`, `validate`, `test` or `predict`. All that is attached to the Trainer comes off here."""
+        axis_sizes(*self._sizes, self.world_size, self.num_processes)  # fails before any process is started
+        self._refuse_plugins()
+        if module is not None and private.steps_trained(module):
+            note_weights(module)
+        with contextlib.ExitStack() as self._run:
+            self._run.callback(self._restorer.close)
+            yield
+
+    def _refuse_plugins(self) -> None:
+        if type(self._checkpoint_io) not in (type(None), TorchCheckpointIO):
+            raise ValueError(
+                f"the CheckpointIO plugin {type(self._checkpoint_io).__name__} is not supported: "
+                f"{type(self).__name__} streams checkpoints itself. It takes fsspec URLs, and async_save=True."
+            )
+        if getattr(self.precision_plugin, "scaler", None) is not None:
+            raise ValueError('precision="16-mixed" and its gradient scaler are not supported; use "bf16-mixed"')
+
+    @override
+    def setup_environment(self) -> None:
+        self._setup_distributed()
+        module, device = self._module, self.root_device
+        sizes = axis_sizes(*self._sizes, self.world_size, self.num_processes)
+        mesh = private.mesh_of(module)
+        if mesh is None or sizes_of(mesh) != sizes:
+            if is_sharded(module):
+                raise ValueError(f"this module is already sharded for {sizes_of(mesh)}; build a new one for {sizes}")
+            mesh = build_mesh(device.type, sizes, self._timeout)
+        self._device_mesh, self._data_parallel_size, self._tensor_parallel_size = mesh, sizes[DATA], sizes[TENSOR]
+        private.give_mesh(module, mesh)
+        if (group := group_of(mesh, TENSOR)) is not None:
+            randomness.follow_first(group, device)
+        self._lockstep = Lockstep(mesh, device)
+        self._stepping = Stepping(Gradients(mesh, device))
+        self._sharding = Sharding(module.trainer, mesh, self._tp_plan)
+        self._until_sharded = self._run.enter_context(contextlib.ExitStack())
+        self._until_sharded.enter_context(self._sharding.intercept())
+        if module.trainer.state.fn == "fit":
+            self._restorer.continuity = Continuity(module.trainer, mesh)
+            self._restorer.continuity.watch(self._run)
+
+    def _before_restore(self) -> None:
+        self._until_sharded.close()
+        self._saver.watch(self._run)
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self._sharding.finish(self._restorer.filled)
+        self._restorer.filled = []
+        randomness.branch(stream_number(self.device_mesh), self.root_device)
+        metrics.watch(self._module, self.device_mesh, self._run)
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+            self._stepping.watch(self.precision_plugin, self._run)
+        self.setup_precision_plugin()
+
+    @override
+    def teardown(self) -> None:
+        try:
+            self._saver.wait()
+        finally:
+            super().teardown()
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    # Training
+
+    @override
+    def on_train_start(self) -> None:
+        note_weights(self._module)
+        if self._restorer.continuity is not None:
+            self._restorer.continuity.on_train_start()
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if self._restorer.continuity is not None:
+            self._restorer.continuity.on_dataloader()
+        return dataloader
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        return super().batch_to_device(self._lockstep(batch), device, dataloader_idx)
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        self._stepping.after_backward([] if self._module.automatic_optimization else self.optimizers)
+
+    @override
+    def block_backward_sync(self) -> Any:
+        return self._stepping.without_averaging()
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        step = super().optimizer_step
+        return self._stepping.step(optimizer, closure, lambda wrapped: step(optimizer, wrapped, model, **kwargs))
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """By default across replicas only, since the ranks of one replica all see the same samples."""
+        if group is None and self._device_mesh is not None:
+            group = self._device_mesh.get_group(DATA)
+        return super().reduce(metrics.whole(tensor), group, reduce_op)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        count = int(self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum"))
+        return count == self.world_size if all else count > 0
+
+    # Loading
+
+    @property
+    @override
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    @property
+    @override
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self._saver.wait()
+        return self._restorer.open(checkpoint_path, weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._restorer.load_weights(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        self._restorer.load_optimizers(checkpoint)
+
+    # Saving
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return plain_state_dict(self._module, self._module.state_dict())
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return Strategy.optimizer_state(self, optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise ValueError("storage_options is not supported; configure fsspec (fsspec.config.conf) for URLs instead")
+        self._refuse_plugins()
+        self._saver.save(checkpoint, filepath)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._saver.remove(filepath)
+
+
+StrategyRegistry.register(_NAME, TensorParallelStrategy, "Tensor parallelism from one checkpoint", override=True)
+other_package.refuse_name(_NAME)

@@ -1,0 +1,180 @@
+"""Gives memory, and first values, to the tensors of a model that was built on the meta device."""
+
+import contextlib
+import itertools
+import warnings
+import weakref
+import zlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_tp_ckpt._base import huggingface
+from lightning_tp_ckpt._base.boxes import Box
+from lightning_tp_ckpt._base.errors import CheckpointError, some
+from lightning_tp_ckpt._base.layout import allocate_like, copy_share, local, locate, pieces
+from lightning_tp_ckpt._base.memory import flat_bytes
+
+_UNSET_BYTE = 0xA5
+
+# The names of the tensors that have memory and no values. They are kept until filled, so that an attempt that fails
+# does not leave garbage looking like weights to the next.
+_blank: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, under each of their names."""
+    parameters, buffers = model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    return dict(itertools.chain(parameters, buffers))
+
+
+def materialize(model: nn.Module, device: torch.device) -> None:
+    """Gives meta tensors memory on `device`. Unlike `to_empty`, it keeps ties, and the values of other tensors."""
+    meta = {name: tensor for name, tensor in named_tensors(model).items() if tensor.is_meta}
+    if not meta:
+        return
+    loose = [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_meta and name != "_example_input_array"
+    ]
+    if loose:
+        raise CheckpointError(
+            f"these tensors are on the meta device, and neither parameters nor buffers: {some(loose)}\n"
+            "Register them as buffers that reset_parameters() fills, or create them on a real device."
+        )
+    _blank.setdefault(model, set()).update(meta)
+    for tensor in {id(tensor): tensor for tensor in meta.values()}.values():
+        if isinstance(tensor, nn.Parameter) and not isinstance(tensor, DTensor):
+            fresh = nn.Parameter(allocate_like(tensor, device), tensor.requires_grad)
+            fresh.__dict__.update(tensor.__dict__)
+            torch.utils.swap_tensors(tensor, fresh)  # keeps its identity, for ties and optimizers
+    made: dict[int, Tensor] = {}
+
+    def with_memory(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor
+        if isinstance(tensor, nn.Parameter):
+            return allocate_like(tensor, device)
+        if id(tensor) not in made:
+            made[id(tensor)] = allocate_like(tensor, device)
+        return made[id(tensor)]
+
+    model._apply(with_memory)  # FSDP2 overrides it, to follow its parameters to their new memory
+
+
+def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()) -> None:
+    """Gives values to the tensors that `materialize` left blank, by the modules' own initialisers.
+
+    `seed` is the same on all ranks. A slice's random numbers follow from it and from the slice's position, so
+    replicas agree and shards differ, with no communication.
+    """
+    if not _blank.get(model):
+        return
+    skipped = set(map(id, about_to_load))
+    tensors = {n: t for n, t in named_tensors(model).items() if n in _blank[model] and id(t) not in skipped}
+    groups: dict[Hashable, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        axes = tuple(not placement.is_replicate() for placement in getattr(tensor, "placements", ()))
+        groups.setdefault((getattr(tensor, "device_mesh", None), axes), {})[name] = tensor
+        _mark_unset(tensor)
+    for group in groups.values():
+        name, tensor = next(iter(group.items()))
+        positions = place[1] if (place := locate(tensor)) else ()
+        with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []), torch.no_grad():
+            torch.manual_seed(zlib.crc32(repr((seed, name, positions)).encode()))
+            _run_initialisers(model, group)
+    if unset := [name for name, tensor in named_tensors(model).items() if name in tensors and _is_unset(tensor)]:
+        raise CheckpointError(
+            f"these tensors were built on the meta device, and nothing gives them values: {some(unset)}\n"
+            "Fill them in a reset_parameters() method of their module, or put them in the checkpoint."
+        )
+    _blank[model] -= tensors.keys()
+
+
+def mark_filled(model: nn.Module) -> None:
+    _blank.pop(model, None)
+
+
+def _mark_unset(tensor: Tensor) -> None:
+    own = local(tensor)
+    if own.is_floating_point() or own.is_complex():
+        own.fill_(torch.nan)
+    elif own.is_contiguous():
+        flat_bytes(own).fill_(_UNSET_BYTE)
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    own = local(tensor)
+    if own.is_meta:
+        return True
+    if own.is_floating_point() or own.is_complex():
+        return bool(own.isnan().any())
+    return own.numel() > 0 and bool((flat_bytes(own.contiguous()) == _UNSET_BYTE).all())
+
+
+def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    concerned = {".".join(name.split(".")[:n]) for name in tensors for n in range(name.count(".") + 1)}
+
+    def visit(path: str, module: Any, owner: Any) -> None:
+        owner = module if huggingface.is_model(module) else owner
+        for name, child in module.named_children():
+            if (inner := f"{path}.{name}".lstrip(".")) in concerned:
+                visit(inner, child, owner)
+        reset = getattr(type(module), "reset_parameters", None) or getattr(type(module), "_reset_parameters", None)
+        if reset is not None:
+            reset(module)
+        if owner is not None and (reset is None or reset.__module__.startswith(("torch.", "transformers."))):
+            owner._init_weights(module)
+
+    with _only(model, tensors), _padding_rows_apart(model), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "DTensor random operators")
+        visit("", model, None)
+
+
+@contextlib.contextmanager
+def _only(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
+    """Hides all other tensors behind meta ones, so that initialisers neither harm them nor spend time on them."""
+    wanted = set(map(id, tensors.values()))
+    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    slots = [(table, name, tensor) for table in tables for name, tensor in table.items() if tensor is not None]
+    for table, name, tensor in slots:
+        if id(tensor) not in wanted:
+            empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            table[name] = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+    try:
+        yield
+    finally:
+        for table, name, tensor in slots:
+            now, table[name] = table.get(name), tensor
+            if id(tensor) in wanted and now is not tensor and now is not None and not now.is_meta:
+                if now.shape == tensor.shape:  # the initialiser assigned a new tensor instead of filling the old
+                    tensor.copy_(now) if isinstance(now, DTensor) else copy_share(tensor, now)
+                elif not isinstance(tensor, nn.Parameter):
+                    table[name] = now.to(tensor.device)
+
+
+@contextlib.contextmanager
+def _padding_rows_apart(model: nn.Module) -> Iterator[None]:
+    """Zeroing one row of a sharded embedding by index would gather the table, and zero the copy."""
+    rows = {
+        module: module.padding_idx
+        for module in model.modules()
+        if isinstance(module, nn.Embedding) and module.padding_idx is not None and isinstance(module.weight, DTensor)
+    }
+    for module in rows:
+        module.padding_idx = None
+    try:
+        yield
+    finally:
+        for module, row in rows.items():
+            module.padding_idx = row
+    for module, row in rows.items():
+        place = locate(module.weight)
+        for box, start in pieces(*place) if place else ():
+            if (shared := box.overlap(Box((row, 0), (1, module.embedding_dim)))) is not None:
+                shared.rebased(box.start, start).of(local(module.weight)).zero_()

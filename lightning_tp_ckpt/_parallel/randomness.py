@@ -1,0 +1,101 @@
+"""The global random generators: equal within a tensor-parallel group, different between replicas."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from isal.isal_zlib import crc32
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._parallel.styles import is_transposed
+
+State = dict[str, Any]
+
+
+def capture(device: torch.device) -> State:
+    """All generators, as tensors and numbers that `weights_only=True` accepts."""
+    version, words, gauss = random.getstate()
+    _, keys, *rest = np.random.get_state()
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": (version, torch.tensor(words, device="cpu"), gauss),
+        "numpy": (torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def restore(state: State, device: torch.device) -> None:
+    torch.set_rng_state(state["torch"])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    keys, *rest = state["numpy"]
+    np.random.set_state(("MT19937", np.array(keys.tolist(), dtype=np.uint32), *rest))
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+@contextlib.contextmanager
+def set_aside(device: torch.device) -> Iterator[State]:
+    """The body's draws leave no trace."""
+    state = capture(device)
+    try:
+        yield state
+    finally:
+        restore(state, device)
+
+
+def digest(device: torch.device) -> int:
+    """Of torch's generators, which are the ones that dropout uses."""
+    value = crc32(byte_view(torch.get_rng_state()))
+    return crc32(byte_view(torch.cuda.get_rng_state(device)), value) if device.type == "cuda" else value
+
+
+def follow_first(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Every rank of the group takes the generators of its first."""
+    box = [capture(device) if dist.get_rank(group) == 0 else None]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    assert box[0] is not None
+    restore(box[0], device)
+
+
+def branch(number: int, device: torch.device) -> None:
+    """Moves to a stream of its own for each `number`. Number 0 stays on the one that a single device would use."""
+    if number:
+        seed = crc32(number.to_bytes(8, "little"), digest(device))
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+
+
+class _Realign:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+
+    def __call__(self, module: Any, args: Any, output: Any) -> None:
+        if module.training:
+            follow_first(self._mesh.get_group(), module.weight.device)
+
+
+def realign_after_uneven_shards(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Dropout on shards of different sizes draws different counts, so the next replicated mask would differ.
+
+    The generators are made equal again after each row-wise layer whose input is cut unevenly.
+    """
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if isinstance(weight, DTensor) and (isinstance(module, nn.Linear) or is_transposed(module)):
+            dim = 1 - is_transposed(module)
+            names = weight.device_mesh.mesh_dim_names or ()
+            by_rows = dict(zip(names, weight.placements, strict=False)).get((mesh.mesh_dim_names or ("",))[0]) == Shard(
+                dim
+            )
+            hooked = any(isinstance(hook, _Realign) for hook in module._forward_hooks.values())
+            if by_rows and weight.shape[dim] % mesh.size() and not hooked:
+                module.register_forward_hook(_Realign(mesh))

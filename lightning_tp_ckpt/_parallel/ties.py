@@ -1,0 +1,93 @@
+"""Keeps tied weights tied through sharding, which replaces each module's parameter with a new one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_tp_ckpt._parallel.styles import style_for
+
+Place = tuple[nn.Module, str]
+
+# What lets a module that no plan names use its partner's shards, and still take and give whole tensors.
+_FOLLOWING_STYLES = {
+    (nn.Embedding, 0): "embedding_rowwise",
+    (nn.Embedding, 1): "embedding_colwise",
+    (nn.Linear, 0): "colwise_gather_output",
+    (nn.Linear, 1): "rowwise_split_input",
+}
+
+
+@contextlib.contextmanager
+def keeping_ties(model: nn.Module, mesh: DeviceMesh) -> Iterator[None]:
+    """Ties again what the body unties by sharding it, also in modules that the body itself builds."""
+    ties: list[dict[Place, None]] = []
+    tie_of = WeakIdKeyDictionary()  # weak, so that a replaced weight is freed at once
+
+    def note(parameter: nn.Parameter, place: Place) -> None:
+        if parameter not in tie_of:
+            ties.append(tie_of.setdefault(parameter, {}))
+        tie_of[parameter][place] = None
+
+    def note_all() -> None:
+        for module in model.modules():
+            for name, parameter in module._parameters.items():
+                if parameter is not None and not isinstance(parameter, DTensor):
+                    note(parameter, (module, name))
+
+    def on_registration(module: nn.Module, name: str, new: nn.Parameter) -> None:
+        old = module._parameters.get(name)
+        if old is not None and old is not new and not isinstance(old, DTensor):
+            if isinstance(new, DTensor):
+                note(old, (module, name))
+            elif old in tie_of:  # untied on purpose
+                tie_of[old].pop((module, name), None)
+
+    note_all()
+    handle = nn.modules.module.register_module_parameter_registration_hook(on_registration)
+    try:
+        yield
+    finally:
+        handle.remove()
+    note_all()
+    tie_of.clear()
+    paths = {module: path for path, module in model.named_modules()}
+    for tie in ties:
+        places = [
+            (module, name) for module, name in tie if module in paths and module._parameters.get(name) is not None
+        ]
+        if len({id(module._parameters[name]) for module, name in places}) > 1:
+            _tie(places, paths, mesh)
+
+
+def _tie(places: list[Place], paths: dict[nn.Module, str], mesh: DeviceMesh) -> None:
+    current: list[Any] = [module._parameters[name] for module, name in places]
+    sharded = next((parameter for parameter in current if isinstance(parameter, DTensor)), None)
+    if sharded is None:
+        return
+    keys = [f"{paths[module]}.{name}".lstrip(".") for module, name in places]
+    names = " and ".join(keys)
+    wrapped = tuple(f"{path}.".lstrip(".") for module, path in paths.items() if isinstance(module, FSDPModule))
+    if any(key.startswith(wrapped) for key in keys):
+        raise ValueError(
+            f"{names} were tied, and configure_model untied them before fully_shard. Shard them with apply_tp_plan, "
+            "which keeps ties, and put them into the same fully_shard call."
+        )
+    for (module, name), key, parameter in zip(places, keys, current, strict=True):
+        if not isinstance(parameter, DTensor):
+            placement = sharded.placements[0]
+            dim = placement.dim if type(placement) is Shard and name == "weight" else None
+            styles = [style for (kind, d), style in _FOLLOWING_STYLES.items() if isinstance(module, kind) and d == dim]
+            if not styles:
+                raise ValueError(f"{names} are tied, and only some of them are sharded; add {key} to the plan")
+            parallelize_module(module, mesh, style_for(styles[0], module, paths[module], mesh.size()))
+        elif (parameter.placements, parameter.device_mesh) != (sharded.placements, sharded.device_mesh):
+            raise ValueError(f"{names} are tied, so they must be sharded along the same dim")
+    for module, name in places:
+        module._parameters[name] = sharded

@@ -1,0 +1,174 @@
+"""Puts the ranks' checkpoint dicts together: one tree on rank 0, and each rank's tensors under shared names."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from isal.isal_zlib import crc32
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_tp_ckpt._base.errors import CheckpointError, some
+from lightning_tp_ckpt._base.layout import local, locate, settled
+from lightning_tp_ckpt._base.memory import byte_view, identity
+from lightning_tp_ckpt._base.names import PlainNames, parameter_names
+from lightning_tp_ckpt._base.news import log
+from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
+from lightning_tp_ckpt._engine.team import Team
+from lightning_tp_ckpt._formats.lazy import real
+from lightning_tp_ckpt._formats.writer import Slot
+from lightning_tp_ckpt._state import entry, order
+from lightning_tp_ckpt._state.order import Groups
+
+_WEIGHT_SECTIONS = ("state_dict", "current_model_state")
+
+
+def plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict of the model, without wrapper names."""
+    plain = PlainNames(model)
+    result: Any = OrderedDict((plain(key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):
+        result._metadata = OrderedDict((plain(key), value) for key, value in state._metadata.items())
+    return result
+
+
+def by_name(state: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """An optimizer's state dict with parameter names in the place of numbers."""
+    return _relabelled(state, dict(enumerate(names)))
+
+
+def _relabelled(state: Mapping[str, Any], labels: Mapping[Any, Any]) -> dict[str, Any]:
+    groups = [{**group, "params": [labels.get(p, p) for p in group["params"]]} for group in state["param_groups"]]
+    return {**state, "state": {labels.get(p, p): value for p, value in state["state"].items()}, "param_groups": groups}
+
+
+class Contents:
+    """Every rank makes one from its own `checkpoint`; `groups` are the names in its optimizers' groups.
+
+    `tree` counts on rank 0 only. Its DTensors, and its slots for other pipeline stages' tensors, are in `tensors` on
+    the ranks that hold them.
+    """
+
+    def __init__(self, team: Team, checkpoint: Mapping[str, Any], model: nn.Module, groups: list[Groups]) -> None:
+        self._team, self._model = team, model
+        self.tree = dict(checkpoint)
+        self.tensors: dict[Hashable, Tensor] = {}
+        self._slots: dict[Hashable, Slot] = {}
+        self._seen: list[Tensor] = []  # alive, so that no other tensor takes their identity
+        sections = [key for key in _WEIGHT_SECTIONS if isinstance(self.tree.get(key), Mapping)]
+        for key in sections:
+            self.tree[key] = plain_state_dict(model, self.tree[key])
+        groups = groups if self.tree.get("optimizer_states") else []
+        names = [[name for group in optimizer for name in group] for optimizer in groups]
+        self.tree[entry.KEY] = entry.new_entry(**self.tree.get(entry.KEY, {}) | {"optimizer_param_names": names})
+        stages = team.distinct((list(parameter_names(model)), groups))[0]
+        staged = len(stages) > 1
+        if staged and names:
+            self.tree["optimizer_states"] = list(map(by_name, self.tree["optimizer_states"], names))
+            sections.append("optimizer_states")
+        shared = [(p, t) for p, t in tensors_in(self.tree) if isinstance(t, DTensor) or (staged and p[0] in sections)]
+        team.agree()
+        for path, tensor in shared:
+            self._slot(tensor, path)
+        if staged:
+            self._refuse_diverged([name for held, _ in stages for name in held])
+            self._join_stages({key: self.tree[key] for key in sections}, [groups for _, groups in stages])
+
+    def slot_for(self, tensor: Tensor) -> Slot:
+        """On rank 0: the slot of a tensor in `tree`. A plain tensor is saved as rank 0 has it."""
+        return self._slot(real(tensor), ("rank 0", len(self.tensors)))
+
+    def _slot(self, tensor: Tensor, name: Hashable) -> Slot:
+        key = identity(local(tensor)), tensor.shape, tensor.is_conj(), tensor.is_neg()
+        if key not in self._slots:
+            if tensor.is_meta:
+                raise CheckpointError(f"a tensor of shape {tuple(tensor.shape)} is on the meta device, without values")
+            self._slots[key] = Slot(name, tuple(tensor.shape), tensor.dtype)
+            self.tensors[name] = settled(tensor) if isinstance(tensor, DTensor) else tensor.resolve_conj().resolve_neg()
+            self._seen.append(tensor)
+        return self._slots[key]
+
+    def _refuse_diverged(self, held: list[str]) -> None:
+        """A parameter that several stages hold is saved once, which is right only if their copies are equal."""
+        twice = {name for name, count in Counter(held).items() if count > 1}
+        sums = {}
+        for name, parameter in parameter_names(self._model).items():
+            if name in twice:
+                sums[name, locate(parameter)] = crc32(byte_view(local(parameter).cpu().contiguous()))
+
+        def compare(rows: list[dict[Any, int]]) -> None:
+            first: dict[Any, int] = {}
+            if names := {key[0] for row in rows for key, value in row.items() if first.setdefault(key, value) != value}:
+                raise CheckpointError(
+                    f"several pipeline stages hold {some(sorted(names))}, with different values\n"
+                    "Keep each parameter on one stage, under its name in the unsplit model."
+                )
+
+        self._team.share(sums, compare)
+
+    def _join_stages(self, sections: dict[str, Any], groups: list[list[Groups]]) -> None:
+        own = map_tensors(sections, self.slot_for), order.outline(self._model)
+        stages = self._team.distinct(own)[0]
+        if self._team.rank:
+            return
+        outlines = [outline for _, outline in stages]
+        for key in sections.keys() & set(_WEIGHT_SECTIONS):
+            merged = sections[key]
+            for theirs, _ in stages[1:]:
+                merged.update({name: value for name, value in theirs[key].items() if name not in merged})
+                if hasattr(merged, "_metadata"):
+                    merged._metadata = getattr(theirs[key], "_metadata", {}) | merged._metadata
+            for name in order.unsplit_order(self._model, merged, outlines) or ():
+                merged.move_to_end(name)
+        if "optimizer_states" in sections:
+            if len({len(stage) for stage in groups}) > 1:
+                raise CheckpointError("the pipeline stages have different numbers of optimizers")
+            self._join_optimizers([theirs["optimizer_states"] for theirs, _ in stages], groups, outlines)
+
+    def _join_optimizers(self, states: list[list[Any]], groups: list[list[Groups]], outlines: list[Any]) -> None:
+        merged, known = [], True
+        for stage_states, stage_groups in zip(zip(*states, strict=True), zip(*groups, strict=True), strict=True):
+            names = [name for group in order.joined(stage_groups) for name in group]
+            listed = order.unsplit_groups(stage_groups, order.unsplit_order(self._model, names, outlines))
+            known &= listed is not None
+            merged.append(_joined_state(stage_states, listed))
+        ours = self.tree[entry.KEY]
+        ours["optimizer_param_names"] = [[p for group in s["param_groups"] for p in group["params"]] for s in merged]
+        if known:
+            numbers = [{name: n for n, name in enumerate(names)} for names in ours["optimizer_param_names"]]
+            self.tree["optimizer_states"] = list(map(_relabelled, merged, numbers))
+            return
+        # Under Lightning's key, any other program would load it by position.
+        del self.tree["optimizer_states"]
+        ours["optimizer_states_by_name"] = merged
+        log.warning(
+            f"The order of the unsplit model's parameters cannot be known from its pipeline stages, so {self._team.name} "
+            "holds optimizer state by name, which only lightning_tp_ckpt resumes. To make it portable, replace other "
+            "stages' modules with None or nn.Identity, and give every stage the same groups, in the model's order."
+        )
+
+
+def _joined_state(stages: Sequence[Any], listed: Groups | None) -> dict[str, Any]:
+    groups: list[dict[str, Any]] = []
+    for stage in stages:
+        for index, group in enumerate(stage["param_groups"]):
+            if index == len(groups):
+                groups.append({**group, "params": []})
+            if group["params"] and _settings(groups[index]) != _settings(group):
+                raise CheckpointError(
+                    f"the pipeline stages have different settings in parameter group {index}\n"
+                    "Give every stage the same groups, even if some are empty."
+                )
+            groups[index]["params"] = list(dict.fromkeys(groups[index]["params"] + group["params"]))
+    for group, names in zip(groups, listed or (), strict=False):
+        group["params"] = names
+    state = {name: value for stage in reversed(stages) for name, value in stage["state"].items()}
+    for group in groups:
+        if "param_names" in group:
+            group["param_names"] = list(group["params"])
+    in_order = {name: state.pop(name) for group in groups for name in group["params"] if name in state}
+    return {**stages[0], "state": in_order | state, "param_groups": groups}
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}

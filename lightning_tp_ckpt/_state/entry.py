@@ -1,0 +1,47 @@
+"""The `lightning_tp_ckpt` entry, which holds all that this package adds to a checkpoint. See docs/formats.md."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_tp_ckpt._base.errors import CheckpointError
+
+KEY = "lightning_tp_ckpt"
+FORMAT_VERSION = 1
+
+
+def new_entry(**fields: Any) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **fields}
+
+
+def entry_of(checkpoint: Any) -> dict[str, Any]:
+    """The entry, or an empty one if another program wrote the checkpoint."""
+    entry = checkpoint.get(KEY) if isinstance(checkpoint, Mapping) else None
+    if entry is None:
+        return {}
+    version = entry.get("format_version") if isinstance(entry, dict) else None
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise CheckpointError(
+            f"its format version is {version!r}, and this release reads versions up to {FORMAT_VERSION}\n"
+            "Upgrade lightning-tp-ckpt."
+        )
+    return entry
+
+
+def optimizer_states(checkpoint: Any) -> list[dict[str, Any]] | None:
+    """The optimizers' state dicts, wherever the checkpoint has them."""
+    if not isinstance(checkpoint, Mapping):
+        return None
+    states = checkpoint.get("optimizer_states", entry_of(checkpoint).get("optimizer_states_by_name"))
+    return states if states is not None else _single(checkpoint, "optimizer", "optimizer_state_dict")
+
+
+def scheduler_states(checkpoint: Any) -> list[dict[str, Any]] | None:
+    if not isinstance(checkpoint, Mapping):
+        return None
+    if "lr_schedulers" in checkpoint:
+        return checkpoint["lr_schedulers"]
+    return _single(checkpoint, "lr_scheduler", "scheduler", "lr_scheduler_state_dict", "scheduler_state_dict")
+
+
+def _single(checkpoint: Mapping[str, Any], *keys: str) -> list[dict[str, Any]] | None:
+    return next(([checkpoint[key]] for key in keys if isinstance(checkpoint.get(key), Mapping)), None)
