@@ -23,7 +23,7 @@ _NEEDS_NO_VALUES = {
     torch.is_floating_point,
     torch.numel,
 }
-_SAME_VALUES = {Tensor.detach, Tensor.cpu, Tensor.contiguous}
+_SAME_VALUES = {Tensor.cpu, Tensor.contiguous}
 
 _living: weakref.WeakValueDictionary[int, "Lazy"] = weakref.WeakValueDictionary()
 
@@ -50,6 +50,12 @@ class Lazy(Tensor):
             self.value = self.fetch(self.origin)
         return self.value
 
+    def become_ordinary(self) -> None:
+        value = self.real()
+        _living.pop(id(self), None)
+        with contextlib.suppress(RuntimeError):  # refused while referred to weakly; it then goes on forwarding
+            torch.utils.swap_tensors(self, value.detach())
+
     def __repr__(self) -> str:  # type: ignore[override]
         if self.value is not None:
             return repr(self.value)
@@ -63,7 +69,12 @@ class Lazy(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(first := args[0], Lazy) and first.value is None:
+        first = args[0] if args else None
+        if isinstance(first, Lazy) and func is Tensor.detach:
+            return first
+        if isinstance(first, Lazy) and func is Tensor.requires_grad_:  # as `nn.Parameter(lazy)` calls it
+            first.become_ordinary()
+        elif isinstance(first, Lazy) and first.value is None:
             if func in _NEEDS_NO_VALUES:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **(kwargs or {}))
@@ -84,10 +95,7 @@ def supply_survivors(*fetches: Fetch) -> None:
     if any(lazy.fetch in fetches and lazy.value is None for lazy in _living.values()):
         gc.collect()
     for lazy in [lazy for lazy in _living.values() if lazy.fetch in fetches]:
-        value = lazy.real()
-        del _living[id(lazy)]
-        with contextlib.suppress(RuntimeError):  # refused while referred to weakly; it then goes on forwarding
-            torch.utils.swap_tensors(lazy, value.detach())
+        lazy.become_ordinary()
 
 
 def origin_of(value: object) -> Origin | None:

@@ -19,6 +19,7 @@ from typing_extensions import override
 
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
+from lightning_tp_ckpt._engine.team import collective_timeout
 from lightning_tp_ckpt._lightning import metrics, other_package, private
 from lightning_tp_ckpt._lightning.continuity import Continuity, stream_number
 from lightning_tp_ckpt._lightning.restoring import Restorer, WeightFiles, note_weights
@@ -136,7 +137,9 @@ class TensorParallelStrategy(ModelParallelStrategy):
         if mesh is None or sizes_of(mesh) != sizes:
             if is_sharded(module):
                 raise ValueError(f"this module is already sharded for {sizes_of(mesh)}; build a new one for {sizes}")
-            mesh = build_mesh(device.type, sizes, self._timeout)
+            # The script may have made the process group itself, with a timeout of its own.
+            timeout = collective_timeout() if self._timeout in (None, default_pg_timeout) else self._timeout
+            mesh = build_mesh(device.type, sizes, timeout or default_pg_timeout)
         self._device_mesh, self._data_parallel_size, self._tensor_parallel_size = mesh, sizes[DATA], sizes[TENSOR]
         private.give_mesh(module, mesh)
         if (group := group_of(mesh, TENSOR)) is not None:

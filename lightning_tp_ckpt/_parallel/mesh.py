@@ -32,11 +32,10 @@ def sizes_of(mesh: DeviceMesh) -> dict[str, int]:
     return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
 
 
-def build_mesh(device_type: str, sizes: dict[str, int], timeout: timedelta | None) -> DeviceMesh:
+def build_mesh(device_type: str, sizes: dict[str, int], timeout: timedelta) -> DeviceMesh:
     mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    if timeout is not None:  # the axes' groups do not inherit it from the world's
-        for group in mesh.get_all_groups():
-            _set_pg_timeout(timeout, group)
+    for group in (dist.group.WORLD, *mesh.get_all_groups()):  # the axes' groups do not inherit it
+        _set_pg_timeout(timeout, group)
     return mesh
 
 

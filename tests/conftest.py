@@ -1,0 +1,27 @@
+import logging
+import os
+
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asking must not start CUDA, or ranks could not fork
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+import torch
+import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
+
+import lightning_tp_ckpt  # noqa: F401
+
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    """Only rank 0 shares this folder, so a relative path names a file that the other ranks cannot see."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
