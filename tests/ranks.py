@@ -100,7 +100,9 @@ def peak_growth(function):
     """How far this process's resident memory rose, in MiB, while `function` ran."""
 
     def status(field):
-        return next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line)
+        return next(
+            int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line
+        )
 
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")

@@ -91,7 +91,9 @@ def test_bad_files_leave_the_model_untouched():
             failure(load_checkpoint, name, model, strict=False)
         assert "ValueError" in failure(load_checkpoint, "good.pt", model, True, lambda _: int("x"))
         assert "must return" in failure(load_checkpoint, "good.pt", model, True, lambda _: None)
-        assert "no optimizer" in failure(load_checkpoint, "good.pt", model, optimizer=torch.optim.SGD(model.parameters()))
+        assert "no optimizer" in failure(
+            load_checkpoint, "good.pt", model, optimizer=torch.optim.SGD(model.parameters())
+        )
         assert_same(weights(model), before)
         load_checkpoint("good.pt", model)
         assert_same(weights(model), weights(Net()))
@@ -226,7 +228,10 @@ def test_limits_are_enforced_in_little_memory():
         file.truncate(2**31 + 8)
     Path("deep json").write_bytes(header(b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}"))
     Path("many").write_bytes(header(b'{"a":[' + b"{}," * 4_000_000 + b"{}]}"))
-    for name, megabytes, start in (("bomb", 300, b""), ("deep pickle", 0, b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b".")):
+    for name, megabytes, start in (
+        ("bomb", 300, b""),
+        ("deep pickle", 0, b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b"."),
+    ):
         with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as z, z.open("a/data.pkl", "w") as out:
             out.write(start)
             for _ in range(megabytes):

@@ -63,6 +63,7 @@ class WithValidation(Model):
         (2, Model, "shuffled", {"max_epochs": 3}),
         (2, WithValidation, "shuffled", {"max_steps": 9, "val_check_interval": 2}),
         (2, WithValidation, "stateful", {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}),
+        (2, WithValidation, "sampler", {"max_epochs": 3, "val_check_interval": 1}),
         (4, WithValidation, "sampler", {"max_epochs": 3}),
         (4, Model, "stateful", {"max_steps": 9}),
         (4, Model, "stream", {"max_epochs": 3}),

@@ -79,7 +79,14 @@ def write_every_kind(state):
     for name in os.listdir("hf"):
         os.symlink(f"../hf/{name}", f"cache/{name}")
     found = sorted(name for name in os.listdir() if not name.startswith("."))
-    return [*found, "hf/", Path("plain.pt"), "~/plain.pt", "hf/model.safetensors.index.json", f"file://{os.getcwd()}/hf"]
+    return [
+        *found,
+        "hf/",
+        Path("plain.pt"),
+        "~/plain.pt",
+        "hf/model.safetensors.index.json",
+        f"file://{os.getcwd()}/hf",
+    ]
 
 
 @pytest.mark.parametrize("buffer_bytes", [2**28, 700])

@@ -71,7 +71,7 @@ def test_hsdp_over_tp_goes_on_training_from_a_meta_model():
 
 def wide(mesh=None):
     torch.manual_seed(0 if mesh is None else 1)
-    model = nn.Sequential(nn.Linear(512, 1024), nn.Linear(1024, 512))
+    model = nn.Sequential(nn.Linear(128, 4096), nn.Linear(4096, 128))
     return model if mesh is None else apply_tp_plan(model, mesh, {"0": "colwise", "1": "rowwise"})
 
 
@@ -79,7 +79,8 @@ def load_wide(location, replicas, **kwargs):
     model = wide(mesh_of(replicas, torch.distributed.get_world_size() // replicas)["tensor"])
     report = load_checkpoint(location, model, **kwargs)
     assert_same(weights(model), weights(wide()))
-    return round(report.bytes_read / 2**22, 2), round(report.bytes_sent / 2**22, 2)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    return round(report.bytes_read / size, 2), round(report.bytes_sent / size, 2)
 
 
 @pytest.mark.parametrize(

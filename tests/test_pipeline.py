@@ -88,7 +88,9 @@ def trained():
 
 def test_each_tensor_goes_to_its_owners_and_strictness_is_judged_on_the_union(trained):
     def main(rank):
-        report = load_checkpoint("a.pt", model := keep_stage(Net(seed=1), rank), optimizer=(optimizer := grouped(model)))
+        report = load_checkpoint(
+            "a.pt", model := keep_stage(Net(seed=1), rank), optimizer=(optimizer := grouped(model))
+        )
         save_checkpoint("b.pt", model, optimizer=optimizer)
         assert "only in the file (6):  blocks.1" in failure(load_checkpoint, "a.pt", without_block(model))
         return report, sum(p.nbytes for p in keep_stage(Net(), 1).parameters())

@@ -27,10 +27,18 @@ def random_tensor(rng, mesh):
     tp_dim, dp_dim = (rng.choice([None, *range(len(shape))]) for _ in range(2))
     fused = rng.choice([1, 1, 2, 3]) if tp_dim is not None else 1
     tp = Replicate() if tp_dim is None else Shard(tp_dim) if fused == 1 else _StridedShard(tp_dim, split_factor=fused)
-    dp = Replicate() if dp_dim is None else _StridedShard(dp_dim, split_factor=degree) if dp_dim == tp_dim else Shard(dp_dim)
+    dp = (
+        Replicate()
+        if dp_dim is None
+        else _StridedShard(dp_dim, split_factor=degree)
+        if dp_dim == tp_dim
+        else Shard(dp_dim)
+    )
     layout, axes = layout_for(shape, (replicas, degree), (dp, tp))
     shares, holders = {}, []
-    for stage, d, t in itertools.product(rng.sample(range(stages), rng.randint(1, stages)), range(replicas), range(degree)):
+    for stage, d, t in itertools.product(
+        rng.sample(range(stages), rng.randint(1, stages)), range(replicas), range(degree)
+    ):
         share = whole
         if tp_dim is not None:
             share = torch.cat([take(take(whole, tp_dim, fused, i), tp_dim, degree, t) for i in range(fused)], tp_dim)

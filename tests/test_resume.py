@@ -9,8 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
-from models import Fsdp, Net, SelfSharding, Validating, assert_same, batches, fit, saved, trainer, weights
-from models import PLAN
+from models import PLAN, Fsdp, Net, SelfSharding, Validating, assert_same, batches, fit, saved, trainer, weights
 from ranks import failure, logged, run
 from safetensors.torch import save_file
 from torch import nn
@@ -49,7 +48,9 @@ def test_loading_and_saving_without_a_step_changes_no_bit(kind, strategy):
 def test_any_optimizer(name):
     class Model(SelfSharding):
         def configure_optimizers(self):
-            return getattr(torch.optim, name)(self.parameters(), lr=0.01, **({"momentum": 0.9} if name == "SGD" else {}))
+            return getattr(torch.optim, name)(
+                self.parameters(), lr=0.01, **({"momentum": 0.9} if name == "SGD" else {})
+            )
 
     unbroken = Model()
     fit(unbroken, max_epochs=3)
@@ -69,7 +70,9 @@ class TwoOptimizers(SelfSharding):
 
     def configure_optimizers(self):
         way = -1 if self.flipped else 1
-        groups = [{"params": list(b.parameters())[::way], "lr": lr} for b, lr in zip(self.blocks, (0.01, 0.03), strict=True)]
+        groups = [
+            {"params": list(b.parameters())[::way], "lr": lr} for b, lr in zip(self.blocks, (0.01, 0.03), strict=True)
+        ]
         first = torch.optim.Adam(groups[::way])
         second = torch.optim.SGD([self.unused, self.head.weight], lr=0.1, momentum=0.9)  # embed is left out
         return [first, second], [torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(first, 5)]
@@ -140,7 +143,9 @@ def test_callbacks_datamodule_precision_buffers_and_extra_state():
             assert state.pop("text") == "kept"
             assert_same(state, {"small": torch.arange(3), "large": torch.arange(400_000.0)})
         assert extra["name"] == "5"
-        assert_same([extra["values"], flags, count], [torch.full((6,), 2.0), torch.tensor([True, True]), torch.tensor(5)])
+        assert_same(
+            [extra["values"], flags, count], [torch.full((6,), 2.0), torch.tensor([True, True]), torch.tensor(5)]
+        )
 
 
 class SelfValidating(Validating, SelfSharding):
@@ -158,7 +163,9 @@ def test_last_best_and_hpc_are_rank_zeros_answer():
             run = fit(model, ckpt_path="last", max_epochs=epochs, callbacks=callbacks())
             steps.append((run.global_step, len(model.losses)))
         run.save_checkpoint("hpc_ckpt_1.ckpt")
-        losses = [run.test(SelfValidating(seed=5), ckpt_path=name, verbose=False)[0]["loss"] for name in ("best", "last")]
+        losses = [
+            run.test(SelfValidating(seed=5), ckpt_path=name, verbose=False)[0]["loss"] for name in ("best", "last")
+        ]
         losses.append(trainer().test(SelfValidating(seed=5), ckpt_path="hpc", verbose=False)[0]["loss"])
         none = trainer(callbacks=[ModelCheckpoint("nowhere")])
         assert "not configured" in failure(none.test, SelfValidating(), ckpt_path="best", kind=ValueError)

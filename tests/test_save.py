@@ -188,7 +188,9 @@ def test_a_full_disk():
         pytest.skip("mounting a small file system is not permitted")
     try:
         save_checkpoint("disk/a.ckpt", Net(hidden=2**15))
-        assert "No space left" in run(2, lambda _: failure(save_checkpoint, "disk/a.ckpt", sharded_net(hidden=2**15)))[1]
+        assert (
+            "No space left" in run(2, lambda _: failure(save_checkpoint, "disk/a.ckpt", sharded_net(hidden=2**15)))[1]
+        )
         assert os.listdir("disk") == ["a.ckpt"]
         assert_same(saved("disk/a.ckpt")["state_dict"], weights(Net(hidden=2**15)))
     finally:

@@ -296,7 +296,10 @@ def test_configure_model_does_not_untie_weights(built_late):
     class Model(Net):
         def configure_model(self):
             if built_late:
-                self.embed, self.head = nn.Embedding.from_pretrained(self.embed.weight.data, False), nn.Linear(8, 13, False)
+                self.embed, self.head = (
+                    nn.Embedding.from_pretrained(self.embed.weight.data, False),
+                    nn.Linear(8, 13, False),
+                )
                 self.head.weight = self.embed.weight
             if dist.is_initialized():
                 style = ColwiseParallel(output_layouts=Replicate())

@@ -96,7 +96,7 @@ def test_a_model_built_whole_trains_and_one_built_on_meta_starts_as_transformers
     ("config", "message"),
     [
         (lambda: small("llama", hidden_size=18, num_attention_heads=9, num_key_value_heads=3), "work are 1, 3"),
-        (lambda: small("mixtral"), "is not supported"),
+        (lambda: small("deepseek_v2", first_k_dense_replace=2), "'mla_kv_a_proj' is not supported"),
         (lambda: AutoConfig.for_model("opt", hidden_size=12, num_hidden_layers=1), "no tensor-parallel plan"),
     ],
 )
@@ -136,13 +136,17 @@ def test_an_export_replaces_the_weights_in_a_folder_and_keeps_the_rest():
         save_checkpoint("folder", model := AutoModelForCausalLM.from_config(small("llama")))
         assert_same(weights(AutoModelForCausalLM.from_pretrained("folder")), weights(model))
     (shard,) = Path("folder").glob("*.safetensors")
-    assert json.loads(Path("folder/model.safetensors.index.json").read_text())["weight_map"].keys() == load_file(shard).keys()
+    assert (
+        json.loads(Path("folder/model.safetensors.index.json").read_text())["weight_map"].keys()
+        == load_file(shard).keys()
+    )
     assert Path("folder/tokenizer.json").exists()
 
 
 @pytest.mark.download
 @pytest.mark.parametrize(
-    ("name", "degree", "by_url"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 3, False), ("distilbert/distilgpt2", 2, True)]
+    ("name", "degree", "by_url"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 3, False), ("distilbert/distilgpt2", 2, True)],
 )
 def test_a_published_model_gives_transformers_logits(name, degree, by_url):
     folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
@@ -152,7 +156,7 @@ def test_a_published_model_gives_transformers_logits(name, degree, by_url):
     def main(rank):
         run = trainer({"tp_plan": "auto"})
         location = "nowhere" if rank else f"hf://{name}" if by_url else folder
-        return run.predict(on_meta(run, folder), [[IDS]], ckpt_path=location)[0]
+        return run.predict(on_meta(run, folder), torch.utils.data.DataLoader(IDS), ckpt_path=location)[0]
 
     for logits in run(degree, main, deadline=400):
         torch.testing.assert_close(logits, truth, atol=2e-4, rtol=1e-5)

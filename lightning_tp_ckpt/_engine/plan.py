@@ -198,6 +198,8 @@ class Planner:
                     first, count = item[1].box.start[0], item[1].box.size[0]
                     for _, inside in bands[number[first] : number[first + count]]:
                         inside.append(item)
+                # A reader that serves one of several column slices leaves the other columns alone.
+                bands = [(band.overlap(its[0][1].box) or band if len(its) == 1 else band, its) for band, its in bands]
             self._cuttings[job] = [
                 _Cutting(box, box.numel * job.itemsize, inside)
                 for band, inside in bands

@@ -107,6 +107,17 @@ class LocalFile(File):
             rest[0] = rest[0][count:]
         return done
 
+    def read_runs(self, offset: int, stride: int, length: int, view: memoryview) -> None:
+        """Fills the view with runs of `length` bytes that start `stride` apart."""
+        descriptor, read = self._file.fileno(), os.preadv
+        for at in range(0, len(view), length):
+            run = [view[at : at + length]]
+            if read(descriptor, run, offset) != length:
+                self.read_into(offset, run)  # finishes the run, or says what is wrong
+            offset += stride
+        with self._lock:
+            self.bytes_read += len(view)
+
     def changed(self) -> bool:
         return self._now() != self._stamp
 

@@ -1,5 +1,6 @@
 """Reads boxes of stored tensors in few large requests, and checks CRCs on the way."""
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -11,12 +12,13 @@ from torch import Tensor
 from lightning_tp_ckpt._base.boxes import Box, dot, is_dense, span
 from lightning_tp_ckpt._base.errors import CheckpointError, some
 from lightning_tp_ckpt._base.memory import allocate, byte_view
-from lightning_tp_ckpt._formats.files import File
+from lightning_tp_ckpt._formats.files import File, LocalFile
 from lightning_tp_ckpt._formats.origins import Blob, Held, Mosaic, Origin, Stored, permuted, storage_order, stored_parts
 from lightning_tp_ckpt._formats.zip_index import Inflater
 
 _LOCAL_STEP = 512 * 2**10  # small enough for the CRC to find the bytes still in the CPU's cache
 _STEP = 8 * 2**20
+_PAGE = 4096
 _GAP = 512  # wide enough for the zip headers between two tensors
 _MOST_VIEWS = 1000  # preadv takes 1,024
 
@@ -167,8 +169,28 @@ class Reader:
                     self._start(stored, shared.rebased(tile.start), shared.rebased(box.start).of(out), ranges)
         elif is_dense(box.size, origin.stride) and out.is_contiguous():
             ranges.append(_range(origin, box, byte_view(out)))
+        elif len(box.size) > 1 and is_dense(origin.shape, origin.stride) and _row_bytes(origin) <= _STEP:
+            self._read_columns(origin, box, out)
         else:
             self._read_strided(origin, box, out)
+
+    def _read_columns(self, origin: Stored, box: Box, out: Tensor) -> None:
+        """Row by row where that spares whole pages. Otherwise, or if a CRC needs them, whole rows are read and cut."""
+        file, blob, row = self.files[origin.blob.file], origin.blob, _row_bytes(origin)
+        run = out.nbytes // box.size[0]
+        simple = out.is_contiguous() and is_dense(box.size[1:], origin.stride[1:]) and blob.deflated_size is None
+        if simple and run >= _PAGE and isinstance(file, LocalFile) and not self._checks(blob):
+            _, start, _, view = _range(origin, box, byte_view(out))
+            file.read_runs(start, row, run, view)
+            return
+        step = min(box.size[0], max(1, min(out.nbytes, _LOCAL_STEP if file.local else _STEP) // row))
+        buffer = torch.empty((step, *origin.shape[1:]), dtype=origin.dtype, device="cpu")
+        view, end = byte_view(buffer), box.start[0] + box.size[0]
+        for at in range(box.start[0], end, step):
+            rows = Box.whole(origin.shape).along(0, at, min(step, end - at))
+            self._read_group([_range(origin, rows, view[: rows.size[0] * row])])
+            wanted = box.along(0, at, rows.size[0])
+            wanted.rebased(box.start).of(out).copy_(wanted.rebased(rows.start).of(buffer))
 
     def _read_strided(self, origin: Stored, box: Box, out: Tensor) -> None:
         count = span(box.size, origin.stride)
@@ -233,6 +255,10 @@ class Reader:
                 name = self.names.get(blob, "a tensor")
                 self._inflater = blob, Inflater(self.files[blob.file], blob.start, blob.deflated_size, name)
             self._inflater[1].read_into(at, view)
+
+
+def _row_bytes(origin: Stored) -> int:
+    return math.prod(origin.shape[1:]) * origin.dtype.itemsize
 
 
 def _range(origin: Stored, box: Box, view: memoryview) -> _Range:

@@ -32,68 +32,85 @@ class Continuity:
         self._before_prefetch: list[Any] | None = None
         self._looks_ahead = False
         self._resumed: dict[str, Any] | None = None
+        self._at_end: dict[str, Any] | None = None
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         loop = self._trainer.fit_loop
         stack.enter_context(private.wrapped(loop, "setup_data", self._setup_data))
         stack.enter_context(private.wrapped(loop.epoch_loop, "on_run_start", self._start_epoch))
-        stack.enter_context(private.wrapped(loop.epoch_loop.val_loop, "run", self._validate))
+        for name in ("run", "increment_progress_to_evaluation_end"):
+            stack.enter_context(private.wrapped(loop.epoch_loop.val_loop, name, self._validate))
         stack.enter_context(self._data.wrap_fetch(self._fetch))
 
     def record(self) -> dict[str, Any] | None:
         """This stream's state, from the first of the ranks that share it."""
         if position(self._mesh, TENSOR):
             return None
+        if self._resumed is not None:  # no step has been taken since
+            return self._resumed
+        if self._at_end is not None:
+            return self._at_end
         progress = self._trainer.fit_loop.epoch_loop.batch_progress
         mid_epoch = 0 < progress.current.ready < self._trainer.num_training_batches and not progress.is_last_batch
+        mid_epoch |= progress.current.processed < progress.current.ready  # saved as an exception ends a step
         return {
             "random": self._before_validation or randomness.capture(self._device),
             "epoch_random": (self._at_iter, self._at_first_batch) if mid_epoch else None,
             "loaders": self._before_prefetch if mid_epoch and self._before_prefetch else self._data.states(),
         }
 
-    def resume(self, checkpoint: dict[str, Any]) -> None:
-        """Takes over the restoring of the dataloaders from Lightning, which would give every replica rank 0's place."""
+    def resume(self, checkpoint: dict[str, Any], restore: Callable[[], None]) -> None:
+        """Surrounds Lightning's `restore`, which would give every replica rank 0's place in the data."""
         ours, loop = entry.entry_of(checkpoint), checkpoint.get("loops", {}).get("fit_loop")
-        if loop is None:
+        if loop is None or not ours.get("streams"):
             if "global_step" not in checkpoint:
                 self._say("The checkpoint has no loop state: its optimizer is restored, and training starts at step 0")
+            restore()
             return
-        if not ours.get("streams"):
-            return self._say("The checkpoint has no random generator state, so random draws will not repeat exactly")
-        saved, now = ours["mesh"], sizes_of(self._mesh)
-        streams, number = ours["streams"], stream_number(self._mesh)
-        if saved[DATA] == now[DATA] and saved.get(PIPELINE) == now.get(PIPELINE):
-            self._resumed = streams[number]
-        else:
-            same_data = saved[DATA] == now[DATA]
-            stream = streams[position(self._mesh, DATA) if same_data else 0]
-            self._resumed = stream | {"loaders": stream["loaders"] if same_data else [], "branch": number}
-        if saved != now:
-            lost = "the exact random draws" + (" and the dataloaders' own state" if saved[DATA] != now[DATA] else "")
-            self._say(
-                f"The checkpoint was saved on the layout {saved}, and this is {now}: {lost} could not be restored"
-            )
+        self._resumed = self._own_stream(ours["streams"], ours["mesh"])
         loop["state_dict"].pop("combined_loader", None)
-        # A run that stops in mid-epoch (max_steps) counts that epoch as done, and would resume with the next shuffle.
-        if self._resumed["epoch_random"] is not None:
-            for counts in loop["epoch_progress"].values():
-                if counts["processed"] == counts["started"] > 0:
-                    counts["processed"] = counts["completed"] = counts["started"] - 1
-        return None
+        starts_afresh = _straighten(loop, mid_epoch=self._resumed["epoch_random"] is not None)
+        restore()
+        if starts_afresh:
+            private.forget_restart(self._trainer.fit_loop, inner_loops=True)
+
+    def _own_stream(self, streams: list[dict[str, Any]], saved: dict[str, int]) -> dict[str, Any]:
+        now, number = sizes_of(self._mesh), stream_number(self._mesh)
+        same_replicas = saved[DATA] == now[DATA]
+        if saved != now:
+            lost = "the exact random draws" + ("" if same_replicas else " and the dataloaders' own state")
+            self._say(f"The checkpoint was saved on the layout {saved}, not {now}: {lost} could not be restored")
+        if same_replicas and saved.get(PIPELINE) == now.get(PIPELINE):
+            return streams[number]
+        stream = streams[position(self._mesh, DATA) if same_replicas else 0]
+
+        def branched(state: randomness.State) -> randomness.State:
+            with randomness.set_aside(self._device):
+                randomness.restore(state, self._device)
+                randomness.branch(number, self._device)
+                return randomness.capture(self._device)
+
+        return {
+            "random": branched(stream["random"]),
+            "epoch_random": stream["epoch_random"] and tuple(s and branched(s) for s in stream["epoch_random"]),
+            "loaders": stream["loaders"] if same_replicas else [],
+        }
 
     def on_train_start(self) -> None:
         if self._resumed is not None:
-            self._return_to(self._resumed["random"], self._resumed)
+            self._return_to(self._resumed["random"])
+
+    def on_train_end(self) -> None:
+        """Teardown resets the loaders, and a checkpoint may be saved after it."""
+        self._at_end = copy.deepcopy(self.record())
 
     def on_dataloader(self) -> None:
         if self._trainer.training:
             self._at_iter = randomness.capture(self._device)
 
-    def _return_to(self, state: randomness.State | None, resumed: dict[str, Any]) -> None:
+    def _return_to(self, state: randomness.State | None) -> None:
         if state is not None:
             randomness.restore(state, self._device)
-            randomness.branch(resumed.get("branch", 0), self._device)
 
     def _say(self, line: str) -> None:
         if self._trainer.is_global_zero:
@@ -125,6 +142,7 @@ class Continuity:
         if resumed is not None and resumed["epoch_random"] is not None:
             self._continue_epoch(resumed, fetcher)
             start(fetcher)
+            private.forget_restart(self._trainer.fit_loop)  # or plateau schedulers would miss this epoch
         else:
             if resumed is not None:
                 self._load_finished(resumed["loaders"])
@@ -149,9 +167,9 @@ class Continuity:
         self._at_iter, self._at_first_batch = resumed["epoch_random"]
         with randomness.set_aside(self._device):
             self._data.load_states(resumed["loaders"])
-            self._return_to(self._at_iter, resumed)
+            self._return_to(self._at_iter)
             iter(fetcher)
-            self._return_to(self._at_first_batch, resumed)
+            self._return_to(self._at_first_batch)
             if not resumed["loaders"]:
                 self._say(
                     f"Reading past the {done} batches that this epoch has done; a stateful dataloader avoids this"
@@ -159,3 +177,23 @@ class Continuity:
                 for _ in range(done):
                     next(fetcher, None)
                 fetcher.fetched = max(0, fetcher.fetched - done)  # Lightning adds them itself
+
+
+def _straighten(loop: dict[str, Any], mid_epoch: bool) -> bool:
+    """Sets the saved counters to what an unbroken run has at its next batch. Tells whether that begins an epoch.
+
+    Lightning infers from them where the checkpoint was saved, and in some cases repeats a batch or skips a shuffle.
+    """
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    if mid_epoch:  # a run that max_steps has stopped counts its last epoch as done
+        for counts in epochs.values():
+            counts["processed"] = counts["completed"] = counts["started"] - 1
+        return False
+    at_batch_end = batches["total"]["completed"] < batches["total"]["processed"]
+    if not at_batch_end and epochs["total"]["processed"] < epochs["total"]["started"]:
+        return False  # the epoch's closing hooks have yet to run, or its first batch
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] += at_batch_end
+    for counts in epochs.values():
+        counts.update(dict.fromkeys(counts, counts["started"]))
+    batches["total"].update(dict.fromkeys(batches["total"], batches["total"]["processed"]))
+    return True

@@ -8,6 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.loops import _Loop
 from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
@@ -138,6 +139,13 @@ def wrap_logged_values(module: pl.LightningModule, wrapper: Callable[..., Any]) 
 
 def _to_tensor(module: Any, convert: Callable[[Any], Any], value: Any, name: str) -> Any:
     return type(module)._LightningModule__to_tensor(module, convert(value), name)
+
+
+def forget_restart(loop: _Loop, inner_loops: bool = False) -> None:
+    loop.on_iteration_done()
+    for inner in vars(loop).values() if inner_loops else ():
+        if isinstance(inner, _Loop):
+            forget_restart(inner, inner_loops)
 
 
 class TrainingData:

@@ -191,9 +191,10 @@ class Restorer:
     def restore_training_state(self, connector: private.Connector, restore: Callable[[], None]) -> None:
         if connector.loaded:
             with self._step():
-                if self.continuity is not None:
-                    self.continuity.resume(connector.loaded)
-                restore()
+                if self.continuity is not None and self._module.trainer.state.fn == "fit":
+                    self.continuity.resume(connector.loaded, restore)
+                else:
+                    restore()
 
     def load_optimizers(self, checkpoint: dict[str, Any]) -> None:
         with self._step() as source:

@@ -191,6 +191,11 @@ class TensorParallelStrategy(ModelParallelStrategy):
             self._restorer.continuity.on_train_start()
 
     @override
+    def on_train_end(self) -> None:
+        if self._restorer.continuity is not None:
+            self._restorer.continuity.on_train_end()
+
+    @override
     def process_dataloader(self, dataloader: object) -> object:
         if self._restorer.continuity is not None:
             self._restorer.continuity.on_dataloader()

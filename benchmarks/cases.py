@@ -1,0 +1,218 @@
+"""The benchmark's cases. Each yields tables: a title, the size of the file, and a sample for each contender."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import lightning as L
+import llama
+import loaders
+import torch
+import torch.distributed as dist
+from harness import Meter, Sample, evict, in_turns, launch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from llama import Llama, Size
+from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
+
+from lightning_tp_ckpt import TensorParallelStrategy, load_checkpoint
+
+OURS, STOCK = "lightning_tp_ckpt", "stock ModelParallelStrategy"
+
+Table = tuple[str, int, dict[str, Sample]]
+
+
+@dataclass
+class Settings:
+    folder: str
+    repeats: int
+    device: str
+    tiny: bool
+
+    def size(self, size: Size) -> Size:
+        return Size(min(size.layers, 2), 128, 256, 256) if self.tiny else size
+
+    def write(self, name: str, make: Callable[[], Any], save: Any = torch.save) -> str:
+        """In a process of its own, so that the ranks do not inherit the memory."""
+        os.makedirs(os.path.dirname(path := f"{self.folder}/{name}"), exist_ok=True)
+        launch(1, lambda: save(make(), path))
+        os.sync()
+        return path
+
+    def sharded(self, size: Size, replicas: int = 1) -> Llama:
+        shape = (replicas, dist.get_world_size() // replicas)
+        return Llama(size).shard(init_device_mesh(self.device, shape, mesh_dim_names=("data", "tensor"))["tensor"])
+
+    def trainer(self, strategy: Any, **kwargs: Any) -> L.Trainer:
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        return L.Trainer(accelerator=self.device, devices=dist.get_world_size(), strategy=strategy, **quiet, **kwargs)
+
+
+def checked(model: Llama, load: Callable[..., object], *args: Any, before: Any = None) -> Callable[[], Sample]:
+    def contender() -> Sample:
+        model.wipe()
+        if before is not None:
+            before()
+        sample = Meter().measure(lambda: load(model, *args))
+        llama.check(model)
+        return sample
+
+    return contender
+
+
+def ours(model: Llama, path: str, read_from: Any = "rank0") -> None:
+    load_checkpoint(path, model, read_from=read_from)
+
+
+def weights(settings: Settings) -> Iterator[Table]:
+    size = settings.size(Size(8))
+    path = settings.write("weights.pt", partial(llama.state_dict, size))
+    folder = os.path.dirname(settings.write("hf/model.safetensors", partial(llama.state_dict, size), save_file))
+
+    def warm() -> dict[str, Sample]:
+        model = settings.sharded(size)
+        contenders = {
+            OURS: checked(model, ours, path),
+            STOCK: checked(model, loaders.stock, path),
+            "broadcast_from_rank0": checked(model, loaders.broadcast_from_rank0, path),
+            "torch.load, scatter each": checked(model, loaders.scatter_each, path),
+            "mmap, distribute_tensor each": checked(model, loaders.distribute_each, path),
+            "mmap, overlapped sends, no CRCs": checked(model, loaders.mapped_sends, path),
+            "floor": partial(Meter().measure, loaders.floor(model)),
+        }
+        return in_turns(contenders, settings.repeats)
+
+    def everyone() -> dict[str, Sample]:
+        model = settings.sharded(size)
+        theirs = checked(model, loaders.huggingface_reader, folder)
+        return in_turns(
+            {OURS: checked(model, ours, folder, "all"), "HuggingFaceStorageReader": theirs}, settings.repeats
+        )
+
+    def cold() -> dict[str, Sample]:
+        def read() -> Sample:
+            evict(path)
+            return Meter().measure(partial(loaders.plain_read, path))
+
+        load = checked(settings.sharded(size), ours, path, before=partial(evict, path))
+        return in_turns({OURS: load, "plain read": read}, settings.repeats)
+
+    for title, case in (("Weights", warm), ('Weights, read_from="all"', everyone), ("Weights, cold cache", cold)):
+        for degree in (2, 4):
+            yield f"{title}, TP={degree}", os.path.getsize(path), launch(degree, case, settings.device)
+
+
+class _Resume(L.Callback):
+    """Times a Trainer from the sharded model to the start of training, checks the state, and ends the run."""
+
+    def __init__(self, model: Llama) -> None:
+        self.meter, configure = Meter(), model.configure_model
+        model.configure_model = lambda: (configure(), self.meter.start())
+
+    def on_train_start(self, trainer: L.Trainer, module: Llama) -> None:
+        self.sample = self.meter.stop()
+        llama.check(module, trainer.optimizers[0])
+        trainer.should_stop = True
+
+
+def _resumed(settings: Settings, size: Size, path: str, strategy: Any) -> tuple[L.Trainer, Sample]:
+    model = Llama(size)
+    trainer = settings.trainer(strategy, callbacks=[timer := _Resume(model)], max_epochs=1)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.zeros(1, 8).long()), ckpt_path=path)
+    return trainer, timer.sample
+
+
+def _resume_table(settings: Settings, size: Size, degree: int, title: str, with_stock: bool = True) -> Table:
+    path = settings.write("full.ckpt", partial(llama.full_checkpoint, size := settings.size(size)))
+    kinds = {OURS: TensorParallelStrategy} | ({STOCK: ModelParallelStrategy} if with_stock else {})
+    contenders = {name: lambda k=kind: _resumed(settings, size, path, k())[1] for name, kind in kinds.items()}
+    samples = launch(degree, partial(in_turns, contenders, settings.repeats), settings.device)
+    return f"{title}, TP={degree}", os.path.getsize(path), samples
+
+
+_FULL = Size(4)
+
+
+def resume(settings: Settings) -> Iterator[Table]:
+    for degree in (2, 4):
+        yield _resume_table(settings, _FULL, degree, "Resume through a Trainer")
+
+
+def small(settings: Settings) -> Iterator[Table]:
+    yield _resume_table(settings, Size(200, 256, 704, 1024), 2, "Resume of 1,802 small parameters")
+
+
+def scale(settings: Settings) -> Iterator[Table]:
+    for title, size in (("one tenth", Size(3, vocab=768)), ("large", Size(30, vocab=7680))):
+        path = settings.write(
+            "scale.pt", partial(llama.state_dict, size := settings.size(replace(size, width=3584, hidden=9472)))
+        )
+
+        def case(size: Size = size, path: str = path) -> dict[str, Sample]:
+            return in_turns({OURS: checked(settings.sharded(size), ours, path)}, settings.repeats)
+
+        yield f"Weights, {title}, TP=2", os.path.getsize(path), launch(2, case, settings.device)
+        os.remove(path)
+
+
+def save(settings: Settings) -> Iterator[Table]:
+    size = settings.size(_FULL)
+    source, target = settings.write("full.ckpt", partial(llama.full_checkpoint, size)), f"{settings.folder}/out.ckpt"
+
+    def saved_by(strategy: Callable[[], Any], until_on_disk: bool = True) -> Sample:
+        samples = []
+
+        def write(trainer: L.Trainer) -> None:
+            trainer.save_checkpoint(target)
+            if until_on_disk and trainer.is_global_zero:
+                with open(target, "rb") as file:
+                    os.fsync(file.fileno())
+
+        class Save(L.Callback):
+            def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
+                samples.append(Meter().measure(partial(write, trainer)))
+                trainer.should_stop = True
+
+        trainer = settings.trainer(strategy(), callbacks=[Save()], max_epochs=1)
+        trainer.fit(Llama(size), torch.utils.data.DataLoader(torch.zeros(1, 8).long()), ckpt_path=source)
+        if trainer.is_global_zero:
+            expected, found = (torch.load(path, mmap=True) for path in (source, target))
+            for part in (lambda c: c["state_dict"], lambda c: c["optimizer_states"][0]["state"]):
+                torch.testing.assert_close(part(found), part(expected), atol=0, rtol=0)
+        return cleared(samples[0])
+
+    def cleared(sample: Sample) -> Sample:
+        if dist.get_rank() == 0:
+            os.remove(target)
+            os.sync()
+        return sample
+
+    contenders = {
+        OURS: partial(saved_by, TensorParallelStrategy),
+        STOCK: partial(saved_by, partial(ModelParallelStrategy, save_distributed_checkpoint=False)),
+        "plain write and sync": lambda: cleared(
+            Meter().measure(partial(loaders.plain_write, target, os.path.getsize(source)))
+        ),
+        "stall with async_save": partial(saved_by, partial(TensorParallelStrategy, async_save=True), False),
+    }
+    samples = launch(2, partial(in_turns, contenders, settings.repeats), settings.device)
+    yield "Save through a Trainer, TP=2", os.path.getsize(source), samples
+
+
+def step(settings: Settings) -> Iterator[Table]:
+    size = settings.size(Size(2, 512, 1408, 2048))
+
+    def train(strategy: Any) -> Sample:
+        marks: list[float] = []
+        clock = type("Clock", (L.Callback,), {"on_train_batch_end": lambda *_: marks.append(time.perf_counter())})
+        data = torch.randint(size.vocab, (4 * 16, 128), generator=torch.Generator().manual_seed(0))
+        trainer = settings.trainer(strategy(), callbacks=[clock()], max_epochs=1)
+        trainer.fit(Llama(size, torch.float32), torch.utils.data.DataLoader(data, 4))
+        return Sample(statistics.median(b - a for a, b in zip(marks[2:], marks[3:], strict=False)), 0, 0)
+
+    contenders = {OURS: partial(train, TensorParallelStrategy), STOCK: partial(train, ModelParallelStrategy)}
+    yield "One training step, TP=2", 0, launch(2, partial(in_turns, contenders, 2 * settings.repeats), settings.device)
