@@ -1,5 +1,6 @@
 """The benchmark's cases. Each yields tables: a title, the size of the file, and a sample for each contender."""
 
+import itertools
 import os
 import statistics
 import time
@@ -212,7 +213,7 @@ def step(settings: Settings) -> Iterator[Table]:
         data = torch.randint(size.vocab, (4 * 16, 128), generator=torch.Generator().manual_seed(0))
         trainer = settings.trainer(strategy(), callbacks=[clock()], max_epochs=1)
         trainer.fit(Llama(size, torch.float32), torch.utils.data.DataLoader(data, 4))
-        return Sample(statistics.median(b - a for a, b in zip(marks[2:], marks[3:], strict=False)), 0, 0)
+        return Sample(statistics.median(b - a for a, b in itertools.pairwise(marks[2:])), 0, 0)
 
     contenders = {OURS: partial(train, TensorParallelStrategy), STOCK: partial(train, ModelParallelStrategy)}
     yield "One training step, TP=2", 0, launch(2, partial(in_turns, contenders, 2 * settings.repeats), settings.device)

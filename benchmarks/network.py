@@ -1,9 +1,8 @@
-"""Cases about what crosses the network. Two hosts are two network namespaces, which needs root and iproute2."""
+"""Cases about what crosses the network."""
 
 import contextlib
 import ctypes
 import os
-import subprocess
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,6 +10,7 @@ import llama
 import loaders
 from cases import OURS, STOCK, Settings, Table, checked, ours
 from harness import Sample, in_turns, launch
+from hosts import DEVICE, Unavailable, two_hosts
 from llama import Size
 
 from lightning_tp_ckpt import load_checkpoint
@@ -32,24 +32,6 @@ def replicas(settings: Settings) -> Iterator[Table]:
     yield f"Weights, 2x2 (rank 0 sends {sent / os.path.getsize(path):.3f} files)", os.path.getsize(path), samples
 
 
-@contextlib.contextmanager
-def _two_hosts() -> Iterator[list[str]]:
-    hosts = [f"tp-bench-{os.getpid()}-{n}" for n in range(2)]
-    commands = [f"ip netns add {host}" for host in hosts]
-    commands.append(f"ip link add wire netns {hosts[0]} type veth peer name wire netns {hosts[1]}")
-    for n, host in enumerate(hosts):
-        commands += [f"ip -n {host} addr add 10.77.0.{n + 1}/24 dev wire"]
-        commands += [f"ip -n {host} link set {device} up" for device in ("wire", "lo")]
-        commands += [f"tc -n {host} qdisc add dev wire root tbf rate {_BITS_PER_SECOND}bit burst 256kb latency 50ms"]
-    try:
-        for command in commands:
-            subprocess.run(command.split(), check=True, capture_output=True)
-        yield hosts
-    finally:
-        for host in hosts:
-            subprocess.run(["ip", "netns", "delete", host], capture_output=True)
-
-
 def link(settings: Settings) -> Iterator[Table]:
     size = settings.size(Size(2, vocab=16000))
     path = settings.write("link.pt", partial(llama.state_dict, size))
@@ -67,13 +49,13 @@ def link(settings: Settings) -> Iterator[Table]:
         with open(f"/run/netns/{hosts[rank // 2]}") as namespace:
             if ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError("cannot enter the network namespace")
-        os.environ.update(GLOO_SOCKET_IFNAME="wire", NODE_RANK=str(rank // 2))
+        os.environ.update(GLOO_SOCKET_IFNAME=DEVICE, NODE_RANK=str(rank // 2))
 
     with contextlib.ExitStack() as stack:
         try:
-            hosts = stack.enter_context(_two_hosts())
-        except (OSError, subprocess.CalledProcessError) as error:
-            print(f"Skipped the link case, since network namespaces cannot be made here: {error}")
+            hosts = stack.enter_context(two_hosts(_BITS_PER_SECOND))
+        except Unavailable as error:
+            print(f"Skipped the link case, since {error}")
             return
         for layout, count in (("TP=4", 1), ("2x2", 2)):
             yield (

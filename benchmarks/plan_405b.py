@@ -63,9 +63,8 @@ def main() -> None:
     parser.add_argument("--network", type=float, default=25, help="each rank's send rate, in GB/s")
     rates = parser.parse_args()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(
-        "| layout | slowest plan | file | rank 0 sends | busiest rank sends | modelled load |\n|---|---|---|---|---|---|"
-    )
+    print("| layout | slowest plan | file | rank 0 sends | busiest rank sends | modelled load |")
+    print("|---|---|---|---|---|---|")
     for layout in LAYOUTS:
         seconds, sent, (size, *_) = zip(*(plan(layout, rank) for rank in (0, 1, 8, 9, 513, 1023)), strict=True)
         minutes = max(size / rates.disk, max(sent) / rates.network) / 1e9 / 60

@@ -160,7 +160,9 @@ def _export(arguments: argparse.Namespace) -> int:
                 origin = checkpoint.origin(value)
                 slots[key] = Slot(origin, origin.shape, origin.dtype)
         writer: SafetensorsWriter
-        if (arguments.format or format_for(arguments.target)) == "safetensors":
+        if (format := arguments.format or format_for(arguments.target)) == "torch":
+            raise CheckpointError(f"{arguments.target} names neither a .safetensors file nor a folder; pass --format")
+        if format == "safetensors":
             writer = SafetensorsWriter(arguments.target, slots)
         else:
             config = arguments.config.read_bytes() if arguments.config else checkpoint.opened.config

@@ -287,3 +287,13 @@ def test_long_transfers_show_a_bar_if_the_trainer_has_one(capfd):
         lines = run(2, lambda rank, enabled=enabled: main(rank, enabled))
         assert ("B/s]" in capfd.readouterr().err) == enabled
         assert [len(found) for found in lines] == [1, 0] and lines[0][0].startswith("Saved")
+
+
+def test_a_sharded_folder_is_refused_where_the_ranks_share_no_disk():
+    def main(rank):
+        run = fit(Net(), {"tp_plan": PLAN, "save_distributed_checkpoint": True}, max_steps=1)
+        # Each rank has a working directory of its own, so this one path names a different place on each.
+        return failure(run.save_checkpoint, "/proc/self/cwd/a.ckpt")
+
+    assert "storage that all ranks share" in run(2, main)[0]
+    assert os.listdir() == [".rank1"]

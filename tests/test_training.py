@@ -308,3 +308,18 @@ def test_configure_model_does_not_untie_weights(built_late):
     run(2, lambda _: fit(Model(tied=not built_late), max_epochs=1, save="a.ckpt"))
     fit(truth := Model(tied=not built_late), max_epochs=1)
     assert_same(saved("a.ckpt")["state_dict"], weights(truth), 1e-5)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_one_replica_sees_its_data_in_the_order_of_one_device(shuffle):
+    class Plain(Net):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(tokens().flatten(0, 1), 4, shuffle)
+
+    def main(_):
+        fit(model := Plain(), {"tp_plan": PLAN}, max_epochs=2, use_distributed_sampler=True)
+        return model.losses
+
+    truth = main(None)
+    for losses in run(2, main):
+        assert losses == pytest.approx(truth, abs=1e-5)

@@ -143,7 +143,7 @@ def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
         raise CheckpointError(f"a DTensor with the shard order {spec.shard_order} is not supported")
     layout, positions, expected = _locate(tuple(tensor.shape), spec.mesh.shape, spec.placements, tuple(coordinate))
     actual = tensor._local_tensor.shape
-    if actual != expected and (math.prod(actual) or math.prod(expected)):
+    if actual != expected and (actual.numel() or math.prod(expected)):
         raise CheckpointError(
             f"a DTensor of shape {layout.shape} placed {spec.placements} should hold {expected} on this rank, "
             f"and holds {tuple(actual)}\nPass shape and stride to DTensor.from_local when shards are uneven."

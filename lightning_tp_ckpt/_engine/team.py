@@ -184,7 +184,7 @@ class Team:
     def _round(self, value: Any, combine: Callable[[list[Any]], T], error: Exception | None) -> T:
         failures = {} if error is None else {self.rank: explain(error)}
         parent, children = tree_neighbours(range(self.size), self.rank)
-        packed = {}
+        packed: dict[int, bytes] = {}
         for child in children:
             their_values, their_failures = self.receive(child)
             packed |= their_values

@@ -169,7 +169,7 @@ class Transfer:
 
     def _launch(self, flight: _Flight) -> _Flight:
         """Posts this rank's transfers, in the plan's order. A relay waits for a message before it passes it on."""
-        group = self.group or dist.group.WORLD
+        group: Any = self.group or dist.group.WORLD
         with flight.stage.active():
             self._before_transfers(flight)
             arriving: dict[int, Any] = {}

@@ -37,7 +37,7 @@ class Lazy(Tensor):
 
     @staticmethod
     def __new__(cls, origin: Origin, fetch: Fetch) -> "Lazy":
-        self = Tensor._make_wrapper_subclass(cls, origin.shape, dtype=origin.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, origin.shape, dtype=origin.dtype, device=torch.device("cpu"))
         self.origin, self.fetch, self.value = origin, fetch, None
         _living[id(self)] = self
         return self
@@ -45,13 +45,13 @@ class Lazy(Tensor):
     def __init__(self, origin: Origin, fetch: Fetch) -> None:
         pass
 
-    def real(self) -> Tensor:
+    def fetched(self) -> Tensor:
         if self.value is None:
             self.value = self.fetch(self.origin)
         return self.value
 
     def become_ordinary(self) -> None:
-        value = self.real()
+        value = self.fetched()
         _living.pop(id(self), None)
         with contextlib.suppress(RuntimeError):  # refused while referred to weakly; it then goes on forwarding
             torch.utils.swap_tensors(self, value.detach())
@@ -65,7 +65,7 @@ class Lazy(Tensor):
         return Lazy(self.origin, self.fetch) if self.value is None else self.value.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.real().__reduce_ex__(protocol)
+        return self.fetched().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,7 +86,7 @@ class Lazy(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Lazy, Lazy.real, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Lazy, Lazy.fetched, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -104,4 +104,4 @@ def origin_of(value: object) -> Origin | None:
 
 
 def real(tensor: Tensor) -> Tensor:
-    return tensor.real() if isinstance(tensor, Lazy) else tensor
+    return tensor.fetched() if isinstance(tensor, Lazy) else tensor

@@ -21,8 +21,7 @@ CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
 
 # The order in which `from_pretrained` looks.
-_STANDARD_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-_STANDARD_NAMES += ("pytorch_model.bin.index.json",)
+_STANDARD_NAMES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _TRAINING_FILES = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "module")

@@ -174,10 +174,7 @@ def remove(filesystem: fsspec.AbstractFileSystem, path: str) -> None:
 def replace(filesystem: fsspec.AbstractFileSystem, temporary: str, path: str) -> None:
     """Puts a finished file or folder in the target's place, in one step wherever the file system can."""
     if not is_local(filesystem):
-        folder = filesystem.isdir(temporary)
-        if folder or filesystem.isdir(path):
-            remove(filesystem, path)
-        filesystem.mv(temporary, path, recursive=folder)
+        _replace_remote(filesystem, temporary, path)
         return
     is_folder = os.path.isdir(path) and not os.path.islink(path)
     if not os.path.lexists(path) or not (is_folder or (os.path.isdir(temporary) and not os.path.islink(temporary))):
@@ -194,6 +191,36 @@ def replace(filesystem: fsspec.AbstractFileSystem, temporary: str, path: str) ->
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _replace_remote(filesystem: fsspec.AbstractFileSystem, temporary: str, path: str) -> None:
+    """A store cannot rename a folder, so the old one is kept under a hidden name until the new one is in place."""
+    filesystem.invalidate_cache()  # other ranks have written since it was filled
+    if not (filesystem.isdir(temporary) or filesystem.isdir(path)):
+        filesystem.mv(temporary, path)
+        return
+    aside, replaces = f"{temporary}.old", filesystem.exists(path)
+    if replaces:
+        _copy(filesystem, path, aside)
+    try:
+        _copy(filesystem, temporary, path)
+    except Exception:
+        _copy(filesystem, aside, path) if replaces else remove(filesystem, path)
+        remove(filesystem, aside)
+        raise
+    remove(filesystem, temporary)
+    remove(filesystem, aside)
+
+
+def _copy(filesystem: fsspec.AbstractFileSystem, source: str, target: str) -> None:
+    """Replaces a file or a flat folder. The metadata comes last, so a part is never taken for a whole."""
+    remove(filesystem, target)
+    if not filesystem.isdir(source):
+        filesystem.cp_file(source, target)
+        return
+    filesystem.makedirs(target, exist_ok=True)
+    for name in sorted(listing(filesystem, source), key=METADATA.__eq__):
+        filesystem.cp_file(f"{source}/{name}", f"{target}/{name}")
 
 
 def _exchange(a: str, b: str) -> bool:

@@ -51,7 +51,7 @@ class _Framer(pickle.Pickler):
         if not isinstance(obj, Slot):
             return NotImplemented
         typed = obj.dtype in torch.storage._dtype_to_storage_type_map()
-        arguments = (_Storage(obj, typed), 0, obj.shape, row_major(obj.shape), False, OrderedDict())
+        arguments: Any = (_Storage(obj, typed), 0, obj.shape, row_major(obj.shape), False, OrderedDict())
         if typed:
             return torch._utils._rebuild_tensor_v2, arguments
         return torch._utils._rebuild_tensor_v3, (*arguments, obj.dtype)

@@ -129,7 +129,8 @@ class ZipIndex:
 
 
 def _parse_directory(data: bytearray, count: int) -> dict[str, Member]:
-    members, at = {}, 0
+    members: dict[str, Member] = {}
+    at = 0
     while at < len(data) and len(members) <= MAX_TENSORS:
         fields = CENTRAL.unpack_from(data, at)
         magic, _, _, flags, method, _, _, crc, packed_size, size, name_length, extra_length, comment = fields[:13]

@@ -50,7 +50,7 @@ class Continuity:
             return self._resumed
         if self._at_end is not None:
             return self._at_end
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
         mid_epoch = 0 < progress.current.ready < self._trainer.num_training_batches and not progress.is_last_batch
         mid_epoch |= progress.current.processed < progress.current.ready  # saved as an exception ends a step
         return {

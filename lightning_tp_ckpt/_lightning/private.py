@@ -119,6 +119,10 @@ def averaged_module(callback: WeightAveraging) -> Any:
     return callback._average_model and callback._average_model.module
 
 
+def wrap_sampler_choice(trainer: pl.Trainer, wrapper: Callable[..., bool]) -> Any:
+    return wrapped(trainer._data_connector, "_requires_distributed_sampler", wrapper)
+
+
 def mesh_of(module: pl.LightningModule) -> Any:
     return module._device_mesh
 

@@ -100,8 +100,8 @@ class Restorer:
         choice, asked = self._choice, self._asked
         self._choice = self._asked = None
         if isinstance(choice, Exception):
-            kind = ValueError if isinstance(choice, ValueError) else CheckpointError
-            answer = kind(str(choice) if kind is ValueError else f"Cannot find the checkpoint {asked!r}: {choice!r}")
+            failure = CheckpointError(f"Cannot find the checkpoint {asked!r}: {choice!r}")
+            answer: Any = ValueError(str(choice)) if isinstance(choice, ValueError) else failure
         else:
             answer = choice if choice is None or is_path(choice) else label(choice)
         answer = self._strategy.broadcast(answer)

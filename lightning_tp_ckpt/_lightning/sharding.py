@@ -30,7 +30,7 @@ def is_sharded(module: pl.LightningModule) -> bool:
 
 
 class Sharding:
-    """For one run. Whoever calls `configure_model` first (the Trainer, or WeightAveraging) gets the plan applied too."""
+    """For one run. Whoever calls `configure_model` first, the Trainer or WeightAveraging, also applies the plan."""
 
     def __init__(self, trainer: pl.Trainer, mesh: DeviceMesh, plan: Plan | None) -> None:
         self._trainer, self._mesh, self._plan = trainer, mesh, plan

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, Strate
 from torch import Tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.optim import Optimizer
+from torch.utils.data import SequentialSampler
 from typing_extensions import override
 
 from lightning_tp_ckpt._base.names import as_prefix
@@ -28,7 +29,7 @@ from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
 from lightning_tp_ckpt._lightning.stepping import Stepping
 from lightning_tp_ckpt._parallel import randomness
 from lightning_tp_ckpt._parallel.gradients import Gradients
-from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, axis_sizes, build_mesh, group_of, sizes_of
+from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, group_of, sizes_of
 from lightning_tp_ckpt._parallel.replicas import Lockstep
 from lightning_tp_ckpt._parallel.tp_plan import check_plan
 from lightning_tp_ckpt._state.arguments import check_preprocess
@@ -149,9 +150,20 @@ class TensorParallelStrategy(ModelParallelStrategy):
         self._sharding = Sharding(module.trainer, mesh, self._tp_plan)
         self._until_sharded = self._run.enter_context(contextlib.ExitStack())
         self._until_sharded.enter_context(self._sharding.intercept())
+        self._run.enter_context(private.wrap_sampler_choice(module.trainer, self._needs_distributed_sampler))
         if module.trainer.state.fn == "fit":
             self._restorer.continuity = Continuity(module.trainer, mesh)
             self._restorer.continuity.watch(self._run)
+
+    def _needs_distributed_sampler(self, by_default: Callable[[Any], bool], loader: Any) -> bool:
+        """Lightning's sampler always shuffles, so one replica keeps its own, and the order of a single device.
+
+        Pipeline stages draw different random numbers, and can shuffle alike only by Lightning's.
+        """
+        sizes = sizes_of(self.device_mesh)
+        if not by_default(loader):
+            return False
+        return sizes[DATA] > 1 or (PIPELINE in sizes and not isinstance(loader.sampler, SequentialSampler))
 
     def _before_restore(self) -> None:
         self._until_sharded.close()

@@ -49,8 +49,8 @@ def _check_heads(config: Any, name: str, degree: int) -> None:
         if common % degree:
             degrees = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
             raise ValueError(
-                f"{name} has {heads} attention heads and {kv_heads} key-value heads, which tensor_parallel_size={degree} "
-                f"does not divide. The degrees that work are {degrees}."
+                f"{name} has {heads} attention heads and {kv_heads} key-value heads, which "
+                f"tensor_parallel_size={degree} does not divide. The degrees that work are {degrees}."
             )
 
 

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._parallel.mesh import TENSOR
 from lightning_tp_ckpt._parallel.styles import is_transposed
 
 State = dict[str, Any]
@@ -35,8 +36,8 @@ def restore(state: State, device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    keys, *rest = state["numpy"]
-    np.random.set_state(("MT19937", np.array(keys.tolist(), dtype=np.uint32), *rest))
+    keys, at, has_normal, normal = state["numpy"]
+    np.random.set_state(("MT19937", np.array(keys.tolist(), dtype=np.uint32), at, has_normal, normal))
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
 
@@ -92,10 +93,8 @@ def realign_after_uneven_shards(model: nn.Module, mesh: DeviceMesh) -> None:
         weight = module._parameters.get("weight")
         if isinstance(weight, DTensor) and (isinstance(module, nn.Linear) or is_transposed(module)):
             dim = 1 - is_transposed(module)
-            names = weight.device_mesh.mesh_dim_names or ()
-            by_rows = dict(zip(names, weight.placements, strict=False)).get((mesh.mesh_dim_names or ("",))[0]) == Shard(
-                dim
-            )
+            by_axis = dict(zip(weight.device_mesh.mesh_dim_names or (), weight.placements, strict=False))
+            by_rows = by_axis.get(TENSOR) == Shard(dim)
             hooked = any(isinstance(hook, _Realign) for hook in module._forward_hooks.values())
             if by_rows and weight.shape[dim] % mesh.size() and not hooked:
                 module.register_forward_hook(_Realign(mesh))

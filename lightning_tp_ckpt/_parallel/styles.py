@@ -196,9 +196,8 @@ class _VocabularyParallel(_LocalStyle):
         self._swap(module, "padding_idx", padding - self._first if own_padding else None)
         self._foreign = (ids < self._first) | (ids >= self._first + self._count)
         # An id outside the vocabulary stays outside this rank's rows, and fails as it does on one device.
-        return (ids - self._first).masked_fill(self._foreign, 0).masked_fill(
-            (ids < 0) | (ids >= self._size), -1
-        ), *args[1:]
+        invalid = (ids < 0) | (ids >= self._size)
+        return (ids - self._first).masked_fill(self._foreign, 0).masked_fill(invalid, -1), *args[1:]
 
     def _after(self, module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
         return self._sum(output.masked_fill(vars(self).pop("_foreign").unsqueeze(-1), 0))

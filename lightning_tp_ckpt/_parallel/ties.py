@@ -68,7 +68,7 @@ def keeping_ties(model: nn.Module, mesh: DeviceMesh) -> Iterator[None]:
 
 def _tie(places: list[Place], paths: dict[nn.Module, str], mesh: DeviceMesh) -> None:
     current: list[Any] = [module._parameters[name] for module, name in places]
-    sharded = next((parameter for parameter in current if isinstance(parameter, DTensor)), None)
+    sharded: Any = next((parameter for parameter in current if isinstance(parameter, DTensor)), None)
     if sharded is None:
         return
     keys = [f"{paths[module]}.{name}".lstrip(".") for module, name in places]

@@ -142,9 +142,10 @@ class Contents:
         del self.tree["optimizer_states"]
         ours["optimizer_states_by_name"] = merged
         log.warning(
-            f"The order of the unsplit model's parameters cannot be known from its pipeline stages, so {self._team.name} "
-            "holds optimizer state by name, which only lightning_tp_ckpt resumes. To make it portable, replace other "
-            "stages' modules with None or nn.Identity, and give every stage the same groups, in the model's order."
+            "The order of the unsplit model's parameters cannot be known from its pipeline stages, so "
+            f"{self._team.name} holds optimizer state by name, which only lightning_tp_ckpt resumes. To make it "
+            "portable, replace other stages' modules with None or nn.Identity, and give every stage the same groups, "
+            "in the model's order."
         )
 
 

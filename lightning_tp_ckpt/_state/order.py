@@ -26,7 +26,8 @@ def remember(model: nn.Module, keys: Iterable[str]) -> None:
 
 def outline(model: nn.Module) -> Outline:
     """The names of all parameters, buffers and modules in order, with those set to `None` or to a placeholder."""
-    plain, names = PlainNames(model), []
+    plain = PlainNames(model)
+    names: Outline = []
 
     def visit(prefix: str, module: nn.Module) -> None:
         names.extend(plain(prefix + name) for name in (*module._parameters, *module._buffers))

@@ -134,7 +134,7 @@ def _weights_sink(
 
 
 def _checkpoint(model: nn.Module, optimizers: list[Optimizer], lr_scheduler: Any, epoch: int | None) -> dict[str, Any]:
-    checkpoint = {"pytorch-lightning_version": lightning.__version__, "state_dict": model.state_dict()}
+    checkpoint: dict[str, Any] = {"pytorch-lightning_version": lightning.__version__, "state_dict": model.state_dict()}
     if epoch is not None:
         checkpoint["epoch"] = int(epoch)
     if optimizers:

@@ -1,0 +1,20 @@
+"""The benchmark runs, and its checks of the loaded values pass. No time is judged here."""
+
+import re
+from pathlib import Path
+
+import plan_405b
+from programs import ROOT, python
+
+
+def test_the_benchmark_at_toy_size():
+    cases = ("weights", "small", "save", "step", "scale", "replicas")
+    output = python(ROOT / "benchmarks/run.py", *cases, "--tiny", "--repeats=1", "--chart=chart.png", deadline=500)
+    assert output.count("| lightning_tp_ckpt |") == output.count("###") == 12
+    assert float(re.search(r"rank 0 sends ([\d.]+) files", output)[1]) <= 1.05
+    assert Path("chart.png").stat().st_size
+
+
+def test_among_1024_ranks_the_reader_sends_a_405b_model_once():
+    _, sent, size = plan_405b.plan("TP8 x DP128", rank=0)
+    assert size == 405_853_388_800 * (2 + 4 + 4) == sent

@@ -1,0 +1,129 @@
+"""The private names of torch, Lightning and transformers that the package relies on.
+
+A failure here says which one a new release has moved. The rest of the suite says whether it still means the same.
+"""
+
+import ast
+import functools
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from models import Net, fit, sharded_net, trainer
+from ranks import run
+from transformers import GPT2Config, GPT2Model
+
+import lightning_tp_ckpt
+
+CONNECTOR = "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector"
+# Each with its leading parameters, where the package passes or receives them by position.
+IMPORTABLE = {
+    "torch:_C.DisableTorchFunctionSubclass": "",
+    "torch:_foreach_mul_": "",
+    "torch:Tensor._make_wrapper_subclass": "",
+    "torch:_utils._rebuild_tensor_v2": "storage storage_offset size stride requires_grad backward_hooks",
+    "torch:_utils._rebuild_tensor_v3": "storage storage_offset size stride requires_grad backward_hooks dtype",
+    "torch:_utils._validate_loaded_sparse_tensors": "",
+    "torch:_weights_only_unpickler.Unpickler": "file encoding",
+    "torch.storage:_dtype_to_storage_type_map": "",
+    "torch.nn:Module._apply": "self fn",
+    "torch.nn:Module._load_from_state_dict": "",
+    "torch.nn:MultiheadAttention._reset_parameters": "",
+    "torch.utils._pytree:tree_map_only": "",
+    "torch.distributed.distributed_c10d:_set_pg_timeout": "timeout group",
+    "torch.distributed.tensor.placement_types:_StridedShard": "",
+    "torch.distributed.tensor.parallel:ParallelStyle._apply": "self module device_mesh",
+    "torch.distributed.checkpoint.filesystem:_StorageInfo": "relative_path offset length",
+    "torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter": "path",
+    "lightning.fabric.wrappers:_unwrap_objects": "collection",
+    "lightning.pytorch.loops:_Loop.on_iteration_done": "self",
+    "lightning.pytorch.core.optimizer:LightningOptimizer": "optimizer",
+    "lightning.pytorch:LightningModule._LightningModule__to_tensor": "self value name",
+    "lightning.pytorch.callbacks:ModelCheckpoint._ModelCheckpoint__resolve_ckpt_dir": "self trainer",
+    "lightning.pytorch.callbacks:ModelCheckpoint._find_last_checkpoints": "self trainer",
+    "lightning.pytorch.callbacks:ModelCheckpoint._link_checkpoint": "trainer filepath linkpath",
+    "lightning.pytorch.strategies:ModelParallelStrategy._configure_launcher": "self",
+    "lightning.pytorch.strategies:ModelParallelStrategy._setup_distributed": "self",
+    "lightning.pytorch.strategies.launchers.subprocess_script:_SubprocessScriptLauncher": "cluster_environment",
+    f"{CONNECTOR}._select_ckpt_path": "self state_fn ckpt_path model_provided model_connected",
+    f"{CONNECTOR}._restore_modules_and_callbacks": "self checkpoint_path weights_only",
+    f"{CONNECTOR}.resume_start": "self checkpoint_path weights_only",
+    f"{CONNECTOR}.dump_checkpoint": "self weights_only",
+}
+ATTRIBUTES = {
+    "trainer": """
+        _checkpoint_connector._ckpt_path _checkpoint_connector._loaded_checkpoint _checkpoint_connector._user_managed
+        _data_connector._requires_distributed_sampler fit_loop._combined_loader._iterator
+        fit_loop._combined_loader._state_dicts fit_loop._combined_loader._load_state_dicts
+        fit_loop.epoch_loop._on_before_fetch fit_loop.epoch_loop._batches_that_stepped
+        fit_loop.epoch_loop.val_loop.increment_progress_to_evaluation_end""",
+    "strategy": "_checkpoint_io _timeout _launcher _device_mesh _data_parallel_size _tensor_parallel_size",
+    "module": """
+        _trainer _device_mesh _example_input_array _parameters _buffers _modules _forward_hooks
+        _load_state_dict_pre_hooks _load_state_dict_post_hooks""",
+    "state_dict": "_metadata",
+    "optimizer": "_optimizer",
+    "checkpointer": "_fs",
+    "averager": "_average_model",
+    "dtensor": "_local_tensor _spec.mesh _spec.placements _spec.shard_order",
+    "storage": "_untyped_storage._cdata",
+    "group": "_device_types _get_backend",
+    "backend": "options._timeout",
+    "transformers": "_tp_plan _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected",
+}
+
+
+@pytest.mark.parametrize("name", IMPORTABLE)
+def test_an_importable_name(name):
+    found, expected = pkgutil.resolve_name(name), IMPORTABLE[name].split()
+    assert not expected or list(inspect.signature(found).parameters)[: len(expected)] == expected
+
+
+def test_the_attributes_of_live_objects():
+    fitted = fit(Net(), max_steps=1)
+
+    def main(_):
+        objects = {
+            "trainer": fitted,
+            "strategy": trainer().strategy,
+            "module": fitted.lightning_module,
+            "state_dict": Net().state_dict(),
+            "optimizer": fitted.lightning_module.optimizers(),
+            "checkpointer": ModelCheckpoint(),
+            "averager": WeightAveraging(),
+            "dtensor": sharded_net().head.weight,
+            "storage": torch.storage.TypedStorage(wrap_storage=torch.UntypedStorage(1), dtype=torch.uint8),
+            "group": dist.group.WORLD,
+            "backend": dist.group.WORLD._get_backend(torch.device("cpu")),
+            "transformers": GPT2Model(GPT2Config(vocab_size=2, n_embd=2, n_head=1, n_layer=1)),
+        }
+        gone = []
+        for kind, paths in ATTRIBUTES.items():
+            for path in paths.split():
+                try:
+                    functools.reduce(getattr, path.split("."), objects[kind])
+                except AttributeError:
+                    gone.append(f"{kind}.{path}")
+        return gone
+
+    assert run(1, main) == [[]]
+
+
+def test_the_lists_above_are_complete():
+    used, own = set(), {"_replace"}  # of NamedTuple
+    for path in Path(lightning_tp_ckpt.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Attribute(attr=name, ctx=ast.Store()):
+                    own.add(name)
+                case ast.Attribute(attr=name):
+                    used.add(name)
+                case ast.ImportFrom(module=module) if not module.startswith("lightning_tp_ckpt"):
+                    used.update(module.split("."), (alias.name for alias in node.names))
+    listed = set(re.findall(r"\w+", " ".join([*IMPORTABLE, *ATTRIBUTES.values()])))
+    assert {name for name in used - own - listed if re.match(r"_[^_]", name)} == set()
