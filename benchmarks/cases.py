@@ -115,7 +115,8 @@ class _Resume(L.Callback):
         model.configure_model = lambda: (configure(), self.meter.start())
 
     def on_train_start(self, trainer: L.Trainer, module: Llama) -> None:
-        self.sample = self.meter.stop()
+        shares = (llama.own(parameter) for parameter in module.parameters())
+        self.sample = self.meter.stop(lambda: sum(2 * share.nbytes for share in shares if share.is_cpu))
         llama.check(module, trainer.optimizers[0])
         trainer.should_stop = True
 
@@ -210,10 +211,10 @@ def step(settings: Settings) -> Iterator[Table]:
     def train(strategy: Any) -> Sample:
         marks: list[float] = []
         clock = type("Clock", (L.Callback,), {"on_train_batch_end": lambda *_: marks.append(time.perf_counter())})
-        data = torch.randint(size.vocab, (4 * 16, 128), generator=torch.Generator().manual_seed(0))
+        data = torch.randint(size.vocab, (4 * 8, 128), generator=torch.Generator().manual_seed(0))
         trainer = settings.trainer(strategy(), callbacks=[clock()], max_epochs=1)
         trainer.fit(Llama(size, torch.float32), torch.utils.data.DataLoader(data, 4))
-        return Sample(statistics.median(b - a for a, b in itertools.pairwise(marks[2:])), 0, 0)
+        return Sample(statistics.median(b - a for a, b in itertools.pairwise(marks[1:])), 0, 0)
 
     contenders = {OURS: partial(train, TensorParallelStrategy), STOCK: partial(train, ModelParallelStrategy)}
-    yield "One training step, TP=2", 0, launch(2, partial(in_turns, contenders, 2 * settings.repeats), settings.device)
+    yield "One training step, TP=2", 0, launch(2, partial(in_turns, contenders, 4 * settings.repeats), settings.device)

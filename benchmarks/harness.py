@@ -64,20 +64,19 @@ class Meter:
         self._sent, self._started = _transmitted(), time.perf_counter()
         _barrier()
 
-    def stop(self, holds_more: bool = True) -> Sample:
-        """With `holds_more`, what is still resident afterwards counts as needed: a resume adds optimizer state."""
+    def stop(self, gained: Callable[[], int] = lambda: 0) -> Sample:
+        """`gained` tells how many more bytes this rank must hold now: a resume adds optimizer state."""
         _barrier()
         seconds, sent = time.perf_counter() - self._started, _transmitted() - self._sent
         peak = _memory("VmHWM")
-        _settle()
         extras: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(extras, peak - max(self._resting, _memory("VmRSS") * holds_more))
+        dist.all_gather_object(extras, peak - self._resting - gained() / MIB)
         return Sample(seconds, max(0.0, *extras), sent)
 
     def measure(self, work: Callable[[], object]) -> Sample:
         self.start()
         work()
-        return self.stop(holds_more=False)
+        return self.stop()
 
 
 def in_turns(contenders: dict[str, Callable[[], Sample]], repeats: int) -> dict[str, Sample]:

@@ -210,3 +210,19 @@ def test_a_meta_model_is_materialised_with_its_optimizer_and_ties():
     load_checkpoint("a.pt", model)
     assert_same(weights(model), state)
     assert optimizer.param_groups[0]["params"][0] is model.embed.weight is model.head.weight
+
+
+def test_loaded_optimizer_state_has_storages_of_its_own():
+    def build():
+        model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(60)))
+        return model, torch.optim.Adam(model.parameters())
+
+    model, optimizer = build()
+    model(torch.ones(300)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "a.pt")
+    model, loaded = build()
+    load_checkpoint("a.pt", model, optimizer=loaded)
+    torch.save(loaded.state_dict(), "b.pt")
+    assert_same(saved("b.pt")["state"], optimizer.state_dict()["state"])
+    assert all(t.untyped_storage().nbytes() == t.nbytes for state in loaded.state.values() for t in state.values())

@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from lightning_tp_ckpt._base.boxes import Box, Shape, row_major
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.memory import allocate
+from lightning_tp_ckpt._base.memory import Arena, allocate
 
 
 class Cut(NamedTuple):
@@ -175,11 +175,12 @@ def wrap(share: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape
     return DTensor.from_local(share, mesh, placements, shape=torch.Size(shape), stride=row_major(shape))
 
 
-def allocate_like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+def allocate_like(tensor: Tensor, device: torch.device | None = None, arena: Arena | None = None) -> Tensor:
     """An unfilled tensor that is sharded as `tensor` is."""
     own = local(tensor)
     device = device or own.device
-    share = allocate(own.shape, own.dtype, device) if own.is_contiguous() else torch.empty_like(own, device=device)
+    make = arena or allocate
+    share = make(own.shape, own.dtype, device) if own.is_contiguous() else torch.empty_like(own, device=device)
     return DTensor(share, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else share
 
 

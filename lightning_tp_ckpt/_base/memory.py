@@ -1,13 +1,19 @@
 """Allocating tensors, and seeing them as bytes."""
 
+import contextlib
 import ctypes
+import gc
+import math
 import mmap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from lightning_tp_ckpt._base.boxes import row_major
+
 _HUGE_PAGE = 2 * 2**20
+_BLOCK, _ALIGN = 16 * _HUGE_PAGE, 64
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = ctypes.CDLL(None) if _MADV_HUGEPAGE is not None else None
 
@@ -24,6 +30,36 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
         length = (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
         _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), _MADV_HUGEPAGE)
     return tensor
+
+
+class Arena:
+    """`allocate` for many tensors that live and die together: small ones share huge pages, but not a storage."""
+
+    def __init__(self) -> None:
+        self._block = torch.UntypedStorage(0, device="cpu")
+        self._used = _BLOCK
+
+    def __call__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or not mmap.PAGESIZE <= nbytes < _HUGE_PAGE:
+            return allocate(shape, dtype, device)
+        if self._used + nbytes > _BLOCK:
+            self._block, self._used = allocate((_BLOCK,), torch.uint8).untyped_storage(), 0
+        storage = self._block[self._used : self._used + nbytes]
+        self._used += -(-nbytes // _ALIGN) * _ALIGN
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, row_major(shape))
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """For making many small objects that all stay alive, which would set off full garbage collections in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:

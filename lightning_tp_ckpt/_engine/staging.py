@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,26 @@ def wire_device(on_gpu: bool) -> torch.device:
     if "nccl" in backend and (on_gpu or "gloo" not in backend):
         return torch.device("cuda", torch.cuda.current_device())
     return CPU
+
+
+class Tuning(NamedTuple):
+    bucket_bytes: int
+    stages: int
+    threads: int
+    lead: int = 0
+    """For how many buckets a rank posts its receives before the hub is ready. NCCL's timeout would run meanwhile."""
+
+
+def tune(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool, loading: bool) -> Tuning:
+    """Divides the budget. A stage holds a bucket three times at worst: as read, as a client's copy, and packed.
+
+    On a CPU the buffers should stay in its cache; a GPU or a distant store needs large requests, and several.
+    """
+    stages, threads, most = (8, 6, 32 * 2**20) if distant else (4, 2, 8 * 2**20)
+    if device.type == "cuda":
+        stages, threads, most = max(stages, 6), max(threads, 4), 32 * 2**20
+    lead = 2 * stages if loading and device.type == "cpu" else 0
+    return Tuning(min(most, buffer_bytes // (3 * stages + 1)), stages, 1 if ordered else threads, lead)
 
 
 class Stage:

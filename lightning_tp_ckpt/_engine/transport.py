@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,54 +14,12 @@ from lightning_tp_ckpt._base.boxes import Box, row_major
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import byte_view, flat_bytes
 from lightning_tp_ckpt._base.workers import Workers
+from lightning_tp_ckpt._engine.gate import Gate
 from lightning_tp_ckpt._engine.plan import Bucket, Message, Part
-from lightning_tp_ckpt._engine.staging import Stage, typed
-from lightning_tp_ckpt._engine.team import Team, collective_timeout, delivering, tree_neighbours
+from lightning_tp_ckpt._engine.staging import Stage, Tuning, typed
+from lightning_tp_ckpt._engine.team import Team, collective_timeout, delivering
 
 _IN_FLIGHT = 2  # buckets on the wire at once
-_STOP = -1
-
-
-class Tuning(NamedTuple):
-    bucket_bytes: int
-    stages: int
-    threads: int
-
-
-def tune(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool = False) -> Tuning:
-    """Divides the budget. A stage holds a bucket three times at worst: as read, as a client's copy, and packed.
-
-    On a CPU the buffers should stay in its cache; a GPU or a distant store needs large requests, and several.
-    """
-    stages, threads, most = (8, 6, 32 * 2**20) if distant else (4, 2, 8 * 2**20)
-    if device.type == "cuda":
-        stages, threads, most = max(stages, 6), max(threads, 4), 32 * 2**20
-    return Tuning(min(most, buffer_bytes // (3 * stages + 1)), stages, 1 if ordered else threads)
-
-
-class _Gate:
-    """Tells the ranks how many buckets the hub is ready for, so that none waits for storage inside a transfer."""
-
-    def __init__(self, team: Team, members: Sequence[int]) -> None:
-        self._team, self._tag = team, team.new_tag()
-        self._parent, self._children = tree_neighbours(members, team.rank)
-        self._sent: collections.deque[Any] = collections.deque()
-        self.open_for = 0
-
-    def announce(self, count: int) -> None:
-        self.open_for = count
-        self.flush(keep=2 * _IN_FLIGHT)
-        for child in self._children:
-            self._sent.append(self._team.group.send([torch.tensor([count], device="cpu")], child, self._tag))
-
-    def listen(self) -> None:
-        token = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._team.group.recv([token], self._parent, self._tag).wait(self._team.patience)
-        self.announce(int(token))
-
-    def flush(self, keep: int = 0) -> None:
-        while len(self._sent) > keep:
-            self._sent.popleft().wait(self._team.patience)
 
 
 @dataclass
@@ -73,8 +31,10 @@ class _Flight:
     io: Future[None] | None = None
     payloads: list[Tensor] = field(default_factory=list)
     staged: list[Message] = field(default_factory=list)
+    junk: list[Tensor] = field(default_factory=list)
     chunks: list[Tensor] = field(default_factory=list)
     pending: list[Any] = field(default_factory=list)
+    arriving: dict[int, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -82,8 +42,8 @@ class Transfer:
     """One rank's side of a plan. `members` are the ranks that take part, the hub first.
 
     For each job, `tensors` has this rank's share (`None` if it has none), and `dtypes` the dtype that travels.
-    A failure on one rank does not strand the others: the hub calls the rest off, any other rank carries on with
-    junk, and `run` raises only once no peer waits for it.
+    A failure on one rank does not strand the others: the hub calls off what no rank has begun, all else goes on
+    with junk, and `run` raises only once no peer waits for it.
     """
 
     team: Team
@@ -104,15 +64,17 @@ class Transfer:
         programs = [bucket.program for bucket in self.buckets]
         chunk_bytes = max((p.chunk_bytes for p in programs), default=0) if self._is_hub else 0
         scratch_bytes = max((p.scratch_bytes for p in programs), default=0)
-        count = min(len(programs), self.tuning.stages if self._is_hub else _IN_FLIGHT)
+        count = min(len(programs), self.tuning.stages if self._is_hub else _IN_FLIGHT + self.tuning.lead)
         self._stages = [Stage(self.device, chunk_bytes, scratch_bytes) for _ in range(count)]
 
     def run(self, advance: Callable[[int], object]) -> None:
         """`advance` is told the size of each bucket that is done."""
         self._advance = advance
-        gate = _Gate(self.team, self.members)
+        gate = Gate(self.team, self.members, len(self.buckets), self.tuning.lead)
         self._workers = Workers(self.tuning.threads if self._is_hub and self.buckets else 0)
         self._stuck = False
+        self._posted = 0
+        self._group: Any = self.group or dist.group.WORLD
         flying: collections.deque[_Flight] = collections.deque()
         try:
             with delivering():
@@ -120,14 +82,11 @@ class Transfer:
                     if len(flying) == _IN_FLIGHT:
                         self._land(flying.popleft())
                     if self._is_hub:
-                        ready = self._ready(number)
-                        if self._error is not None and gate.open_for <= number:
-                            gate.announce(_STOP)
-                        elif ready > gate.open_for <= number:
-                            gate.announce(ready)
-                    elif gate.open_for <= number:
-                        gate.listen()
-                    if gate.open_for == _STOP:
+                        ready = self._ready(number) if self._error is None else number
+                        gate.offer(number, ready if self._error is None else None)
+                    else:
+                        self._listen(gate, number)
+                    if number >= gate.end:
                         break
                     flying.append(self._launch(self._flight(number)))
                     if not self._is_hub:
@@ -153,6 +112,24 @@ class Transfer:
             self._flights[number] = _Flight(self.buckets[number], self._stages[number % len(self._stages)])
         return self._flights[number]
 
+    def _listen(self, gate: Gate, number: int) -> None:
+        """Waits for the hub's word on a bucket, with the receives of those in the lead posted before and after."""
+        while True:
+            for ahead in range(self._posted, min(gate.end, min(gate.open_for, number + 1) + self.tuning.lead)):
+                if self.tuning.lead:
+                    self._post_receives(self._flight(ahead))
+                self._posted = ahead + 1
+            if number < gate.open_for or number >= gate.end:
+                return
+            gate.listen()
+
+    def _post_receives(self, flight: _Flight) -> None:
+        with flight.stage.active():
+            self._before_transfers(flight)
+            for op in flight.bucket.program.ops:
+                if not op.send:
+                    flight.arriving[op.message] = self._group.recv([flight.payloads[op.message]], op.peer, 0)
+
     def _await(self, flight: _Flight) -> bool:
         """Waits for the hub's I/O on a bucket, and tells whether all is still well."""
         if flight.io is not None and self._error is None:
@@ -169,14 +146,16 @@ class Transfer:
 
     def _launch(self, flight: _Flight) -> _Flight:
         """Posts this rank's transfers, in the plan's order. A relay waits for a message before it passes it on."""
-        group: Any = self.group or dist.group.WORLD
+        group, arriving = self._group, flight.arriving
+        posted = self.tuning.lead and not self._is_hub
         with flight.stage.active():
-            self._before_transfers(flight)
-            arriving: dict[int, Any] = {}
+            if not posted:
+                self._before_transfers(flight)
             for op in flight.bucket.program.ops:
-                payload = flight.payloads[op.message]
+                payload = (flight.junk or flight.payloads)[op.message]
                 if not op.send:
-                    arriving[op.message] = group.recv([payload], op.peer, 0)
+                    if not posted:
+                        arriving[op.message] = group.recv([payload], op.peer, 0)
                     continue
                 if op.message in arriving:
                     arriving.pop(op.message).wait()
@@ -297,6 +276,8 @@ class Scatter(Transfer):
     def _before_transfers(self, flight: _Flight) -> None:
         if not self._is_hub:
             self._lay_out(flight)
+        elif self._error is not None:
+            flight.junk = [flight.stage.scratch[: message.nbytes] for message in flight.bucket.program.messages]
 
     def _after_transfers(self, flight: _Flight) -> None:
         if not self._is_hub:

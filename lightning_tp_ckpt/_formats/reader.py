@@ -16,7 +16,7 @@ from lightning_tp_ckpt._formats.files import File, LocalFile
 from lightning_tp_ckpt._formats.origins import Blob, Held, Mosaic, Origin, Stored, permuted, storage_order, stored_parts
 from lightning_tp_ckpt._formats.zip_index import Inflater
 
-_LOCAL_STEP = 512 * 2**10  # small enough for the CRC to find the bytes still in the CPU's cache
+_LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in the CPU's cache
 _STEP = 8 * 2**20
 _PAGE = 4096
 _GAP = 512  # wide enough for the zip headers between two tensors

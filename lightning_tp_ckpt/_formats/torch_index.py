@@ -1,6 +1,7 @@
 """Indexes what `torch.save` wrote, in the zip format or the legacy one, without reading tensor data."""
 
 import io
+import operator
 import pickle
 import re
 import struct
@@ -14,11 +15,12 @@ from torch import Tensor, _weights_only_unpickler
 from torch.distributed.tensor import DTensor
 from torch.serialization import MAGIC_NUMBER, StorageType
 
-from lightning_tp_ckpt._base.boxes import span
+from lightning_tp_ckpt._base.boxes import Shape, span
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.trees import dotted, map_tensors, tensors_in
+from lightning_tp_ckpt._formats import plain_pickle
 from lightning_tp_ckpt._formats.files import File
-from lightning_tp_ckpt._formats.lazy import Lazy
+from lightning_tp_ckpt._formats.lazy import Lazy, origin_of
 from lightning_tp_ckpt._formats.origins import MAX_DIMS, MAX_PICKLE_BYTES, MAX_TENSORS, Blob, Stored
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.zip_index import ZipIndex
@@ -45,8 +47,7 @@ class _Storages:
         if dtype in (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4):
             raise CheckpointError("it holds quantized weights, which cannot be sharded\nUse the unquantized model.")
         if key not in self.by_key:
-            if len(self.by_key) >= MAX_TENSORS:
-                raise CheckpointError(f"it holds more than the limit of {MAX_TENSORS} tensors")
+            _require_room(len(self.by_key))
             size = count * dtype.itemsize
             self.sizes[key] = size, dtype.itemsize
             empty = self._fill is None
@@ -83,36 +84,60 @@ def _unpickle(stream: Any, weights_only: bool, storages: _Storages | None = None
         raise CheckpointError(f"its pickle is damaged or cannot be rebuilt here ({explain(error)})") from error
 
 
-def _attach(tree: Any, storages: _Storages, blob_for: Callable[[str, int], Blob], reader: Reader) -> Any:
-    """Replaces the unpickler's empty tensors with lazy ones."""
-    keys = {storage._cdata: key for key, storage in storages.by_key.items()}
-    lazies: dict[Stored, Lazy] = {}
-    for count, (path, tensor) in enumerate(tensors_in(tree)):
-        if count >= MAX_TENSORS:
-            raise CheckpointError(f"it holds more than the limit of {MAX_TENSORS} tensors")
-        if isinstance(tensor, DTensor):
-            raise CheckpointError(
-                f"{dotted(path)} is one rank's shard of a DTensor, not a whole tensor\n"
-                "Save with this package's save_checkpoint, which gathers the shards."
-            )
-        if tensor.is_meta and (key := keys.get(tensor.untyped_storage()._cdata)) is not None:
-            reader.names.setdefault(blob_for(key, storages.sizes[key][0]), dotted(path))
+class _Lazies:
+    """Makes one lazy tensor for each view that the pickle describes."""
 
-    def lazy(tensor: Tensor) -> Tensor:
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
-            raise CheckpointError(f"it holds a {type(tensor).__name__}; quantized and other tensor types are refused")
-        if (key := keys.get(tensor.untyped_storage()._cdata)) is None:
-            return tensor
-        blob, width = blob_for(key, storages.sizes[key][0]), tensor.element_size()
-        stored = Stored(blob, int(tensor.storage_offset()) * width, tuple(tensor.shape), tensor.stride(), tensor.dtype)
-        reach = span(stored.shape, stored.stride) * width
-        if tensor.ndim > MAX_DIMS or min(stored.stride, default=0) < 0 or (reach and stored.offset + reach > blob.size):
-            raise CheckpointError(f"the file is damaged: {reader.names.get(blob, key)} does not fit its storage")
-        if stored not in lazies:
-            lazies[stored] = Lazy(stored, reader.fetch)
-        return lazies[stored]
+    def __init__(self, blob_for: Callable[[str, int], Blob], reader: Reader) -> None:
+        self._blob_for, self._reader = blob_for, reader
+        self._made: dict[Stored, Lazy] = {}
 
-    return map_tensors(tree, lazy)
+    def view(self, key: str, size: int, dtype: torch.dtype, offset: int, shape: Shape, stride: Shape) -> Lazy:
+        numbers = (size, offset, *shape, *stride)
+        if not len(shape) == len(stride) <= MAX_DIMS or set(map(type, numbers)) != {int} or min(numbers) < 0:
+            raise CheckpointError("the file is damaged: a tensor has an impossible shape")
+        stored = Stored(self._blob_for(key, size), offset * dtype.itemsize, tuple(shape), tuple(stride), dtype)
+        if (reach := span(shape, stride)) and (offset + reach) * dtype.itemsize > size:
+            raise CheckpointError(f"the file is damaged: a tensor of shape {stored.shape} does not fit its storage")
+        if stored not in self._made:
+            _require_room(len(self._made))
+            self._made[stored] = Lazy(stored, self._reader.fetch)
+        return self._made[stored]
+
+    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> Lazy:
+        _, dtype, key, _, count = reference
+        return self.view(key, operator.index(count) * dtype.itemsize, dtype, offset, shape, stride)
+
+    def attach(self, tree: Any, storages: _Storages) -> Any:
+        """Replaces the empty tensors that torch's unpickler made."""
+        keys = {storage._cdata: key for key, storage in storages.by_key.items()}
+        for path, tensor in tensors_in(tree):
+            if isinstance(tensor, DTensor):
+                raise CheckpointError(
+                    f"{dotted(path)} is one rank's shard of a DTensor, not a whole tensor\n"
+                    "Save with this package's save_checkpoint, which gathers the shards."
+                )
+
+        def lazy(tensor: Tensor) -> Tensor:
+            if type(tensor) not in (Tensor, torch.nn.Parameter):
+                raise CheckpointError(f"it holds a {type(tensor).__name__}; quantized and other subclasses are refused")
+            if (key := keys.get(tensor.untyped_storage()._cdata)) is None:
+                return tensor
+            place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+            return self.view(key, storages.sizes[key][0], tensor.dtype, *place)
+
+        return self.named(map_tensors(tree, lazy))
+
+    def named(self, tree: Any) -> Any:
+        for count, (path, tensor) in enumerate(tensors_in(tree)):
+            _require_room(count)
+            if (origin := origin_of(tensor)) is not None:
+                self._reader.name(origin, dotted(path))
+        return tree
+
+
+def _require_room(count: int) -> None:
+    if count >= MAX_TENSORS:
+        raise CheckpointError(f"it holds more than the limit of {MAX_TENSORS} tensors")
 
 
 def _read_whole(data: Any, weights_only: bool, blob_for: Callable[[str, int], Blob], reader: Reader) -> Any:
@@ -135,7 +160,7 @@ def index_zip(file: File, reader: Reader, number: int, weights_only: bool, verif
         raise CheckpointError("it is a TorchScript program, not a checkpoint\nSave its state_dict() instead.")
     if f"{root}byteorder" in archive.members and archive.read(f"{root}byteorder", 16) == b"big":
         raise CheckpointError("it was saved on a big-endian machine\nLoad and save it once with torch.")
-    data = archive.read(pickles[0], MAX_PICKLE_BYTES)
+    data = bytes(archive.read(pickles[0], MAX_PICKLE_BYTES))
     has_crcs = any(member.crc for member in archive.members.values())
     if verify and has_crcs and crc32(data) != archive.members[pickles[0]].crc:
         raise CheckpointError("the data is corrupt: the CRC does not match for its index (data.pkl)")
@@ -147,10 +172,13 @@ def index_zip(file: File, reader: Reader, number: int, weights_only: bool, verif
             raise CheckpointError(f"the file is damaged: its member {name} is missing or has the wrong size")
         return Blob(number, base + archive.start(name), size, member.crc if has_crcs else None, member.deflated_size)
 
+    lazies = _Lazies(blob_for, reader)
+    if plain_pickle.is_plain(data):
+        return lazies.named(plain_pickle.load(data, lazies.from_reference))
     if _NEEDS_VALUES.search(data):
         return _read_whole(data, weights_only, blob_for, reader)
     storages = _Storages()
-    return _attach(_unpickle(io.BytesIO(data), weights_only, storages), storages, blob_for, reader)
+    return lazies.attach(_unpickle(io.BytesIO(data), weights_only, storages), storages)
 
 
 class _Head(io.RawIOBase):
@@ -191,4 +219,4 @@ def index_legacy(file: File, reader: Reader, number: int, weights_only: bool) ->
             raise CheckpointError("the file is truncated or damaged: a storage is cut short")
         blobs[key] = Blob(number, at + 8, size)
         at += 8 + size
-    return _attach(tree, storages, lambda key, _: blobs[key], reader)
+    return _Lazies(lambda key, _: blobs[key], reader).attach(tree, storages)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.errors import CheckpointError, some
 from lightning_tp_ckpt._base.layout import allocate_like, local, wrap
+from lightning_tp_ckpt._base.memory import Arena, without_collection
 from lightning_tp_ckpt._base.names import parameter_names, unwrapped
 from lightning_tp_ckpt._base.trees import tensors_in
 from lightning_tp_ckpt._formats.origins import Origin
@@ -123,9 +124,11 @@ class OptimizerLoad:
             raise _misfit(f"some of its parameters are unknown here, and others have moved: {some(moved)}")
         return dict(zip(flat, ids, strict=True))
 
+    @without_collection()
     def wants(self) -> list[Want]:
         self._wants: list[Want] = []
         self._state_dicts = []
+        self._arena = Arena()
         for optimizer, (saved, ids), pairs in zip(self._optimizers, self._plans, self.group_orders, strict=True):
             known = {saved_id for group in saved["param_groups"] for saved_id in group["params"]}
             state = {key: self._place(v, None, key) for key, v in saved["state"].items() if key not in known}
@@ -147,7 +150,7 @@ class OptimizerLoad:
     def _place(self, value: Any, parameter: Tensor | None, key: Hashable, old: Any = None) -> Any:
         """`value` with a tensor to be filled in the place of each origin. State that is there already is reused."""
         if isinstance(value, Origin):
-            tensor = _state_tensor(value, parameter, key, old)
+            tensor = _state_tensor(value, parameter, key, old, self._arena)
             self._wants.append((value, tensor))
             return tensor
         if isinstance(value, dict):
@@ -158,14 +161,14 @@ class OptimizerLoad:
         return value
 
 
-def _state_tensor(origin: Origin, parameter: Tensor | None, key: Hashable, old: Any) -> Tensor:
+def _state_tensor(origin: Origin, parameter: Tensor | None, key: Hashable, old: Any, arena: Arena) -> Tensor:
     if parameter is None or key == "step":
         return torch.empty(origin.shape, dtype=origin.dtype, device="cpu")
     if origin.shape == parameter.shape:
         reusable = isinstance(old, Tensor) and (old.shape, old.dtype) == (parameter.shape, parameter.dtype)
         reusable = reusable and getattr(old, "placements", None) == getattr(parameter, "placements", None)
         if origin.dtype == parameter.dtype or (origin.dtype.is_floating_point and parameter.is_floating_point()):
-            return old if reusable else allocate_like(parameter)
+            return old if reusable else allocate_like(parameter, arena=arena)
         return allocate_like(parameter).to(origin.dtype)
     whole = torch.empty(origin.shape, dtype=origin.dtype, device=local(parameter).device)
     if isinstance(parameter, DTensor) and origin.shape:  # such as Adafactor's row and column statistics

@@ -12,9 +12,9 @@ from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._engine.plan import Job, Planner
 from lightning_tp_ckpt._engine.roster import Roster
-from lightning_tp_ckpt._engine.staging import CPU, wire_device
+from lightning_tp_ckpt._engine.staging import CPU, tune, wire_device
 from lightning_tp_ckpt._engine.team import Team
-from lightning_tp_ckpt._engine.transport import Gather, tune
+from lightning_tp_ckpt._engine.transport import Gather
 from lightning_tp_ckpt._formats.writer import Slot, Writer
 
 MakeWriter = Callable[[], tuple[Writer, Sequence[Slot]]]
@@ -41,7 +41,7 @@ class Sink:
         roster = Roster.collect(team, {slot.name: tensors[slot.name] for slot in slots if slot.name in tensors})
         on_gpu = team.share(any(tensor.is_cuda for tensor in tensors.values()), any)
         device = CPU if snapshot else wire_device(on_gpu)
-        tuning = tune(options.buffer_bytes, distant=False, device=device, ordered=True)
+        tuning = tune(options.buffer_bytes, distant=False, device=device, ordered=True, loading=False)
         jobs, everyone = [], range(team.size)
         for slot in slots:
             whole = [s for s in roster.spreads(slot.name, everyone) if s.shape == slot.shape and s.complete]

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, some
 from lightning_tp_ckpt._base.layout import local
-from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.memory import byte_view, without_collection
 from lightning_tp_ckpt._base.news import at_rate, in_units, log, progress_bar
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import freeze, tensors_in, thaw
 from lightning_tp_ckpt._engine.courier import Courier
 from lightning_tp_ckpt._engine.plan import Job, Planner
 from lightning_tp_ckpt._engine.roster import Roster
-from lightning_tp_ckpt._engine.staging import wire_device
+from lightning_tp_ckpt._engine.staging import Tuning, tune, wire_device
 from lightning_tp_ckpt._engine.team import Team
-from lightning_tp_ckpt._engine.transport import Scatter, Tuning, tune
+from lightning_tp_ckpt._engine.transport import Scatter
 from lightning_tp_ckpt._formats import origins
 from lightning_tp_ckpt._formats.files import Location, RemoteFile, label
 from lightning_tp_ckpt._formats.lazy import Lazy, origin_of, real, supply_survivors
@@ -54,6 +54,7 @@ class Source:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
+    @without_collection()
     def open(self, weights_only: bool, node: Hashable = None) -> Any:
         """Returns the checkpoint's contents on rank 0, and `None` elsewhere."""
         team = self.team
@@ -73,6 +74,7 @@ class Source:
         """On rank 0: where a tensor's values are, whether in the file or made since."""
         return origin_of(tensor) or self.reader.hold(real(tensor))
 
+    @without_collection()
     def publish(self, tree: Any, bulk: Callable[[Any], Iterable[Tensor]] = lambda _: (), lazy: bool = True) -> Any:
         """Gives every rank rank 0's `tree`, with small tensors as values.
 
@@ -127,7 +129,7 @@ class Source:
         serial = any(not (file.local or isinstance(file, RemoteFile)) for file in self.reader.files)
         serial |= any(blob.deflated_size is not None for blob in self.reader.names)
         device = wire_device(on_gpu)
-        tuning = tune(self._options.buffer_bytes, distant=distant, device=device, ordered=serial)
+        tuning = tune(self._options.buffer_bytes, distant=distant, device=device, ordered=serial, loading=True)
         held = [name for name in names if isinstance(name[0], Held)]
         transfers = [
             self._transfer(some_names, members, roster, tensors, device, tuning)
@@ -163,6 +165,7 @@ class Source:
     def _read_whole(self, origin: Origin) -> Tensor:
         return self.reader.fetch_all([origin])[0]
 
+    @without_collection()
     def _transfer(
         self,
         names: list[Any],

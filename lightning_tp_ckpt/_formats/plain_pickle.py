@@ -1,0 +1,82 @@
+"""Reads the pickles that hold only tensors, numbers, strings and containers, as most checkpoints do.
+
+torch's restricted unpickler is written in Python, and with thousands of tensors it takes longer than the transfer.
+The one in C is safe for less than torch allows: a pattern admits only the opcodes that build plain data, and the
+only things that a pickle can name are `OrderedDict`, a dtype and a tensor. All else is left to torch.
+"""
+
+import io
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from pickle import Unpickler, UnpicklingError
+from typing import Any
+
+import torch
+
+MakeTensor = Callable[[Any, int, Any, Any], Any]
+"""Takes torch's reference to a storage, with a dtype for its type, then the offset, the shape and the stride."""
+
+_COUNTED = b"|".join(rb"\x%02x\0\0\0.{%d}" % (length, length) for length in range(256))
+_OPCODES = re.compile(
+    rb"\x80\x02(?:[(tRQ)\x85-\x89N\]}aesub]|[qhK].|M..|[rj]..[\0-\x3f]\0|J.{4}|G.{8}"  # the memo's size is bounded
+    rb"|X(?:" + _COUNTED + rb")|c[\w.]+\n\w+\n)*+\.",
+    re.DOTALL,
+)
+_DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items() if name[0] != "Q"}
+
+
+class _Sealed:
+    """A value that a pickle can pass on, and cannot look into or change."""
+
+    __slots__ = ("content",)
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+    def __setstate__(self, state: Any) -> None:
+        raise UnpicklingError
+
+    def __call__(self, storage: "_Sealed", offset: int, shape: Any, stride: Any, requires_grad: Any, hooks: Any) -> Any:
+        return self.content(storage.content, offset, shape, stride)
+
+
+class _Unpickler(Unpickler):
+    def __init__(self, data: bytes, make_tensor: MakeTensor) -> None:
+        super().__init__(io.BytesIO(data))
+        self.unused_storages = 0
+        self._make_tensor = make_tensor
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return _Sealed(self._tensor)
+        if module == "torch" and name in _DTYPES:
+            return _DTYPES[name]
+        raise UnpicklingError
+
+    def persistent_load(self, reference: Any) -> _Sealed:
+        self.unused_storages += 1
+        return _Sealed(reference)
+
+    def _tensor(self, *arguments: Any) -> Any:
+        self.unused_storages -= 1
+        return self._make_tensor(*arguments)
+
+
+def is_plain(data: bytes) -> bool:
+    """A trial with sealed stand-ins, which fails if the pickle does anything to a tensor but store it."""
+    if not _OPCODES.fullmatch(data):
+        return False
+    trial = _Unpickler(data, lambda *_: _Sealed(None))
+    try:
+        trial.load()
+    except Exception:
+        return False
+    return trial.unused_storages == 0
+
+
+def load(data: bytes, make_tensor: MakeTensor) -> Any:
+    """Only for a pickle that `is_plain`."""
+    return _Unpickler(data, make_tensor).load()
