@@ -327,10 +327,19 @@ def test_strict_loading_off_loads_what_fits_and_reports_the_rest():
     assert "lora.a" in text and "blocks.1.up.weight" in text
 
 
-def test_a_full_checkpoint_of_stock_model_parallel_strategy():
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        pytest.param(lambda listed: [listed], id="the model's order"),
+        pytest.param(lambda listed: [[p for p in listed if p.ndim == n] for n in (1, 2)], id="two groups"),
+        pytest.param(lambda listed: [listed[::-1]], id="reversed"),
+        pytest.param(lambda listed: [listed[:1:-1]], id="reversed, some left out"),
+    ],
+)
+def test_a_full_checkpoint_of_stock_model_parallel_strategy(arrange):
     class Grouped(SelfSharding):
         def configure_optimizers(self):
-            groups = [[p for p in self.parameters() if p.ndim == n] for n in (1, 2)]
+            groups = arrange(list(self.parameters()))
             return torch.optim.AdamW([{"params": group} for group in groups], lr=0.01)
 
     fit(truth := Grouped(), max_epochs=2)

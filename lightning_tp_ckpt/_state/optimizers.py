@@ -62,8 +62,10 @@ class OptimizerLoad:
     ) -> None:
         self._optimizers = optimizers
         self._names = {unwrapped(key): name for key, name in names.items()}
-        found = entry.optimizer_states(checkpoint), entry.entry_of(checkpoint).get("optimizer_param_names")
-        states, saved_names = source.publish(found, lambda pair: state_tensors(pair[0]), lazy=False)
+        # torch's state dicts are ordered dicts, and the one that ModelParallelStrategy gathers is a plain one.
+        gathered = isinstance(checkpoint, Mapping) and type(checkpoint.get("state_dict")) is dict
+        found = entry.optimizer_states(checkpoint), entry.entry_of(checkpoint).get("optimizer_param_names"), gathered
+        states, saved_names, self._gathered = source.publish(found, lambda tree: state_tensors(tree[0]), lazy=False)
         if states is None:
             raise CheckpointError("it holds no optimizer state\nLoad it without an optimizer.")
         if len(states) != len(optimizers):
@@ -79,7 +81,7 @@ class OptimizerLoad:
                 raise _misfit(f"optimizer {number} has no 'state' and 'param_groups'")
             per_stage = [groups[number] for groups, _ in stages]
             recorded = saved_names[number] if saved_names and len(saved_names) == len(states) else None
-            ids = self._identify(state["param_groups"], recorded, per_stage)
+            ids = self._identify(state, recorded, per_stage)
             self.group_orders.append(_pair_groups(state["param_groups"], ids, own[number], order.joined(per_stage)))
             self._plans.append((state, [[ids[name] for name in group] for group in own[number]]))
             _check_kind(optimizer, state["param_groups"])
@@ -87,8 +89,9 @@ class OptimizerLoad:
                 for parameter, name in zip(group["params"], listed, strict=True):
                     _check_shapes(optimizer, name, parameter, state["state"].get(ids[name], {}))
 
-    def _identify(self, groups: list[Any], recorded: list[str] | None, stages: list[Groups]) -> dict[str, Hashable]:
+    def _identify(self, saved: Any, recorded: list[str] | None, stages: list[Groups]) -> dict[str, Hashable]:
         """For each parameter that the file's optimizer had, its id there."""
+        groups = saved["param_groups"]
         ids = [saved_id for group in groups for saved_id in group["params"]]
         labels: list[Any] | None = None
         if all(isinstance(saved_id, str) for saved_id in ids):
@@ -97,9 +100,8 @@ class OptimizerLoad:
             labels = [recorded[saved_id] for saved_id in ids]
         elif all("param_names" in group for group in groups):  # torch keeps the names that it was given
             labels = [name for group in groups for name in group["param_names"]]
-        elif ids != sorted(ids) and len(stages) == 1:  # ModelParallelStrategy numbers them in the model's order
-            in_order = list(dict.fromkeys(self._first_name.values()))
-            labels = [in_order[saved_id] for saved_id in ids] if max(ids) < len(in_order) else None
+        elif len(stages) == 1:
+            labels = self._as_stock_strategy_numbers(ids, list(saved["state"]), stages[0])
         named = [self._first_name.get(self._names.get(name, name), name) for name in map(unwrapped, labels or ())]
         live = {name for groups in stages for group in groups for name in group}
         if (
@@ -123,6 +125,20 @@ class OptimizerLoad:
         if moved := [old for old, new in zip(named, flat, strict=False) if old != new and old in self._first_name]:
             raise _misfit(f"some of its parameters are unknown here, and others have moved: {some(moved)}")
         return dict(zip(flat, ids, strict=True))
+
+    def _as_stock_strategy_numbers(self, ids: list[int], with_state: list[Any], live: Groups) -> list[str] | None:
+        """The names, if the ids follow the model's order as in ModelParallelStrategy's files, not the optimizer's.
+
+        That strategy also sorts each group, so with one group only the order of the state gives it away.
+        """
+        names = dict(enumerate(dict.fromkeys(self._first_name.values())))
+        if not names.keys() >= set(ids):
+            return None
+        created = [names.get(saved_id) for saved_id in with_state]
+        stateful = set(created)
+        in_live_order = created == [name for group in live for name in group if name in stateful]
+        renumbered = self._gathered and in_live_order and with_state != sorted(with_state)
+        return [names[saved_id] for saved_id in ids] if renumbered or ids != list(range(len(ids))) else None
 
     @without_collection()
     def wants(self) -> list[Want]:
