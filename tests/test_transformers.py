@@ -82,12 +82,13 @@ def test_a_model_built_whole_trains_and_one_built_on_meta_starts_as_transformers
     def empty(_):
         run = trainer(AUTO, max_epochs=0)
         run.fit(module := on_meta(run, folder))
-        return weights(module.model.transformer.h[0])
+        save_checkpoint("block.pt", module.model.transformer.h[0])
 
     truth = weights(whole(None).lightning_module)
     run(2, whole)
     assert_same(saved("a.ckpt")["state_dict"], truth, 1e-5)
-    state = run(2, empty)[0]
+    run(2, empty)
+    state = saved("block.pt")["state_dict"]
     assert [state[f"mlp.{name}.weight"].std() for name in ("c_fc", "c_proj")] == pytest.approx([0.02, 0.01], rel=0.1)
     assert state["ln_1.weight"].eq(1).all()
 
