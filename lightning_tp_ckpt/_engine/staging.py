@@ -32,9 +32,9 @@ class Tuning(NamedTuple):
 def tune(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool, loading: bool) -> Tuning:
     """Divides the budget. A stage holds a bucket three times at worst: as read, as a client's copy, and packed.
 
-    On a CPU the buffers should stay in its cache; a GPU or a distant store needs large requests, and several.
+    On a CPU, larger buckets than these gain nothing. A GPU or a distant store needs large requests, and several.
     """
-    stages, threads, most = (8, 6, 32 * 2**20) if distant else (4, 2, 8 * 2**20)
+    stages, threads, most = (8, 6, 32 * 2**20) if distant else (4, 2, 16 * 2**20)
     if device.type == "cuda":
         stages, threads, most = max(stages, 6), max(threads, 4), 32 * 2**20
     lead = 2 * stages if loading and device.type == "cpu" else 0
