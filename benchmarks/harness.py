@@ -82,8 +82,8 @@ class Meter:
 def in_turns(contenders: dict[str, Callable[[], Sample]], repeats: int) -> dict[str, Sample]:
     """Median time and traffic, and the worst memory. One round before the counted ones warms everything up."""
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
-    for _ in range(repeats + 1):
-        for name, contender in contenders.items():
+    for number in range(repeats + 1):
+        for name, contender in list(contenders.items())[:: (-1) ** number]:  # so that none always follows another
             samples[name].append(contender())
     return {
         name: Sample(

@@ -56,8 +56,15 @@ class Stage:
         else:
             self.host = torch.empty(chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=chunk_bytes > 0)
             self.wire = allocate((chunk_bytes,), torch.uint8, device)
-            self._stream.wait_stream(torch.cuda.current_stream(device))
         self.scratch = allocate((scratch_bytes,), torch.uint8, device)
+
+    def holds(self, device: torch.device, chunk_bytes: int, scratch_bytes: int) -> bool:
+        return device == self.device and chunk_bytes <= self.wire.nbytes and scratch_bytes <= self.scratch.nbytes
+
+    def catch_up(self) -> None:
+        """Puts the stage's work after all that the caller has queued on the device."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -56,8 +56,8 @@ class Transfer:
     group: Any = None
     bytes_sent: int = 0
 
-    def prepare(self) -> None:
-        """Allocates. Call it before the ranks agree to start, since it may fail."""
+    def prepare(self, pool: list[Stage]) -> None:
+        """Takes stages from the pool, or renews it. Call it before the ranks agree to start, since it may fail."""
         self._is_hub = self.team.rank == self.members[0]
         self._error: BaseException | None = None
         self._flights: dict[int, _Flight] = {}
@@ -65,7 +65,12 @@ class Transfer:
         chunk_bytes = max((p.chunk_bytes for p in programs), default=0) if self._is_hub else 0
         scratch_bytes = max((p.scratch_bytes for p in programs), default=0)
         count = min(len(programs), self.tuning.stages if self._is_hub else _IN_FLIGHT + self.tuning.lead)
-        self._stages = [Stage(self.device, chunk_bytes, scratch_bytes) for _ in range(count)]
+        if len(pool) < count or not all(stage.holds(self.device, chunk_bytes, scratch_bytes) for stage in pool):
+            pool.clear()
+            pool += [Stage(self.device, chunk_bytes, scratch_bytes) for _ in range(count)]
+        self._stages = pool[:count]
+        for stage in self._stages:
+            stage.catch_up()
 
     def run(self, advance: Callable[[int], object]) -> None:
         """`advance` is told the size of each bucket that is done."""

@@ -74,7 +74,7 @@ class Sink:
         try:
             if writer is not None:
                 writer.start()
-            transfer.prepare()
+            transfer.prepare([])
             team.agree()
             with progress_bar(f"Saving {team.name}", total, team.rank == 0 and self._options.progress) as bar:
                 transfer.run(bar.update)

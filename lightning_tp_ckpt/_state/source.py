@@ -18,7 +18,7 @@ from lightning_tp_ckpt._base.trees import freeze, tensors_in, thaw
 from lightning_tp_ckpt._engine.courier import Courier
 from lightning_tp_ckpt._engine.plan import Job, Planner
 from lightning_tp_ckpt._engine.roster import Roster
-from lightning_tp_ckpt._engine.staging import Tuning, tune, wire_device
+from lightning_tp_ckpt._engine.staging import Stage, Tuning, tune, wire_device
 from lightning_tp_ckpt._engine.team import Team
 from lightning_tp_ckpt._engine.transport import Scatter
 from lightning_tp_ckpt._formats import origins
@@ -42,6 +42,7 @@ class Source:
         self.team.outcome = "nothing was loaded"
         self._location, self._options = location, options
         self._courier: Courier | None = None
+        self._pool: list[Stage] = []  # the optimizer's transfer reuses the buffers of the weights'
         self._sent = 0
         self._started = time.perf_counter()
         self.reader = Reader(options.verify)
@@ -139,7 +140,7 @@ class Source:
         total = sum(bucket.program.chunk_bytes for transfer in transfers for bucket in transfer.buckets)
         with progress_bar(f"Loading {team.name}", total, team.rank == 0 and self._options.progress) as bar:
             for transfer in transfers:
-                transfer.prepare()
+                transfer.prepare(self._pool)
                 team.agree()
                 team.outcome = "the model is partly loaded"
                 transfer.run(bar.update)
@@ -160,6 +161,7 @@ class Source:
     def close(self) -> None:
         if self._courier is not None:
             self._courier.close()
+        self._pool.clear()
         self.reader.close()
 
     def _read_whole(self, origin: Origin) -> Tensor:
