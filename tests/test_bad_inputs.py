@@ -1,6 +1,7 @@
 """Each bad input raises the same error on every rank, soon, and leaves the process group usable."""
 
 import io
+import itertools
 import json
 import os
 import signal
@@ -243,3 +244,29 @@ def test_limits_are_enforced_in_little_memory():
             assert cause in failure(load_checkpoint, name, Net())
 
     assert run(1, lambda _: peak_growth(refuse_all), deadline=30)[0] < 64
+
+
+@pytest.mark.parametrize("good_reads", [0, 1, 7, 30])
+def test_no_receive_is_left_posted_after_a_read_fails(wide, good_reads):
+    class Failing(io.FileIO):
+        reads = None
+
+        def read(self, size):
+            if self.reads is not None and next(self.reads) >= good_reads:
+                raise OSError("the disk is gone")
+            return super().read(size)
+
+    def main(rank):
+        file = Failing("a.pt") if rank == 0 else None
+
+        def arm(state):
+            file.reads = itertools.count()
+            return state
+
+        model = Net(hidden=4096, seed=1)  # replicated, so that ranks pass it on
+        assert "the disk is gone" in failure(load_checkpoint, file, model, preprocess_fn=arm, buffer_bytes=100_000)
+        load_checkpoint("a.pt", model, buffer_bytes=100_000)
+        return weights(model)
+
+    for result in run(4, main, deadline=60):
+        assert_same(result, wide)
