@@ -1,6 +1,7 @@
 """The fast reader of plain pickles gives what torch gives, and leaves everything else to torch."""
 
 import collections
+import gc
 import io
 import pickle
 import zipfile
@@ -32,6 +33,14 @@ def test_views_come_out_the_same_by_either_reader(extra):
     assert is_plain(pickle_of(tree)) == (extra is None)
     load_checkpoint("a.pt", model := nn.Linear(3, 4))
     assert_same(dict(model.state_dict()), state)
+
+
+def test_a_load_leaves_no_cycle_that_would_need_a_full_collection():
+    torch.save((model := nn.Linear(2, 2)).state_dict(), "a.pt")
+    gc.collect()
+    before = gc.get_stats()[2]["collections"]
+    load_checkpoint("a.pt", model)
+    assert gc.get_stats()[2]["collections"] == before
 
 
 TENSOR = pickle_of(torch.ones(2))[:-1]

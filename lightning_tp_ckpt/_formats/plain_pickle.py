@@ -79,4 +79,8 @@ def is_plain(data: bytes) -> bool:
 
 def load(data: bytes, make_tensor: MakeTensor) -> Any:
     """Only for a pickle that `is_plain`."""
-    return _Unpickler(data, make_tensor).load()
+    unpickler = _Unpickler(data, make_tensor)
+    try:
+        return unpickler.load()
+    finally:
+        unpickler.memo.clear()  # it refers back to the unpickler, and that cycle would keep the tensors alive
