@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
     bucket_bytes: int
     stages: int
     threads: int
-    lead: int = 0
+    lead: int
     """For how many buckets a rank posts its receives before the hub is ready. NCCL's timeout would run meanwhile."""
 
 

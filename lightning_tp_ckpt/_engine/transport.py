@@ -87,7 +87,7 @@ class Transfer:
                     if len(flying) == _IN_FLIGHT:
                         self._land(flying.popleft())
                     if self._is_hub:
-                        ready = self._ready(number) if self._error is None else number
+                        ready = self._ready(number) if self._error is None else None
                         gate.offer(number, ready if self._error is None else None)
                     else:
                         self._listen(gate, number)
@@ -120,10 +120,10 @@ class Transfer:
     def _listen(self, gate: Gate, number: int) -> None:
         """Waits for the hub's word on a bucket, with the receives of those in the lead posted before and after."""
         while True:
-            for ahead in range(self._posted, min(gate.end, min(gate.open_for, number + 1) + self.tuning.lead)):
-                if self.tuning.lead:
-                    self._post_receives(self._flight(ahead))
-                self._posted = ahead + 1
+            horizon = min(gate.end, min(gate.open_for, number + 1) + self.tuning.lead)
+            while self.tuning.lead and self._posted < horizon:
+                self._post_receives(self._flight(self._posted))
+                self._posted += 1
             if number < gate.open_for or number >= gate.end:
                 return
             gate.listen()
@@ -152,7 +152,7 @@ class Transfer:
     def _launch(self, flight: _Flight) -> _Flight:
         """Posts this rank's transfers, in the plan's order. A relay waits for a message before it passes it on."""
         group, arriving = self._group, flight.arriving
-        posted = self.tuning.lead and not self._is_hub
+        posted = self._posted > 0
         with flight.stage.active():
             if not posted:
                 self._before_transfers(flight)
