@@ -9,15 +9,15 @@ import time
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from lightning_tp_ckpt._base.layout import layout_for
-from lightning_tp_ckpt._engine.plan import Job, Planner
-from lightning_tp_ckpt._engine.roster import Roster
+from lightning_tp_ckpt._comm.planner import Job, Planner
+from lightning_tp_ckpt._comm.sharding_table import ShardingTable
+from lightning_tp_ckpt._sharding.layout import layout_for
 
 LAYERS, WIDTH, HIDDEN, KV, VOCAB = 126, 16384, 53248, 1024, 128256
 WORLD, PER_HOST, DEGREE = 1024, 8, 8
 BUCKET_BYTES = 256 * 2**20 // 19  # what the default buffer gives on GPUs
 LAYER = {"q": (WIDTH, WIDTH, 0), "k": (KV, WIDTH, 0), "v": (KV, WIDTH, 0), "o": (WIDTH, WIDTH, 1)}
-LAYER |= {"gate": (HIDDEN, WIDTH, 0), "up": (HIDDEN, WIDTH, 0), "down": (WIDTH, HIDDEN, 1)}
+LAYER |= {"flow": (HIDDEN, WIDTH, 0), "up": (HIDDEN, WIDTH, 0), "down": (WIDTH, HIDDEN, 1)}
 LAYER |= {"norm1": (WIDTH, None), "norm2": (WIDTH, None)}
 LAYOUTS = {
     "TP8 x DP128": (1, False),
@@ -27,7 +27,7 @@ LAYOUTS = {
 }
 
 
-def exchanged(stages: int, fsdp: bool) -> tuple[Roster, dict[tuple[str, str], int]]:
+def exchanged(stages: int, fsdp: bool) -> tuple[ShardingTable, dict[tuple[str, str], int]]:
     """What the metadata exchange gives every rank, and each tensor's item size in file order."""
     replicas = WORLD // stages // DEGREE
     tensors = {"embed": (0, (VOCAB, WIDTH, 0))}
@@ -43,18 +43,18 @@ def exchanged(stages: int, fsdp: bool) -> tuple[Roster, dict[tuple[str, str], in
         descriptions[stage][key] = layout, kinds.setdefault(axes, len(kinds))
     places = list(itertools.product(range(stages), range(replicas), range(DEGREE)))
     positions = [[tuple(place[1 + axis] for axis in axes) for axes in kinds] for place in places]
-    return Roster(descriptions, [place[0] for place in places], positions), sizes
+    return ShardingTable(descriptions, [place[0] for place in places], positions), sizes
 
 
 def plan(layout: str, rank: int) -> tuple[float, int, int]:
     """The seconds that planning takes, the bytes that the rank sends, and the size of the file."""
     started = time.perf_counter()
-    roster, sizes = exchanged(*LAYOUTS[layout])
-    jobs = [Job(spread, size) for key, size in sizes.items() for spread in roster.spreads(key, range(WORLD))]
+    table, sizes = exchanged(*LAYOUTS[layout])
+    jobs = [Job(shard_map, size) for key, size in sizes.items() for shard_map in table.shard_maps(key, range(WORLD))]
     buckets = Planner(rank, 0, [r // PER_HOST for r in range(WORLD)], BUCKET_BYTES, gathering=False).plan(jobs)
     seconds = time.perf_counter() - started
     sent = sum(program.messages[op.message].nbytes for _, program in buckets for op in program.ops if op.send)
-    return seconds, sent, sum(math.prod(job.spread.shape) * job.itemsize for job in jobs)
+    return seconds, sent, sum(math.prod(job.shard_map.shape) * job.itemsize for job in jobs)
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
 """Resume tensor-parallel training from one ordinary checkpoint, and save one. Only these names are public."""
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._checkpoint.load import LoadReport, load_checkpoint
+from lightning_tp_ckpt._checkpoint.save import SaveReport, save_checkpoint
 from lightning_tp_ckpt._lightning.strategy import TensorParallelStrategy
 from lightning_tp_ckpt._parallel.tp_plan import apply_tp_plan
-from lightning_tp_ckpt._state.load import LoadReport, load_checkpoint
-from lightning_tp_ckpt._state.save import SaveReport, save_checkpoint
 
 __all__ = [
     "CheckpointError",

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
+from lightning_tp_ckpt._base.logs import in_units, progress_bar
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._base.names import as_prefix, unwrapped
-from lightning_tp_ckpt._base.news import in_units, progress_bar
 from lightning_tp_ckpt._base.trees import dotted, tensors_in
-from lightning_tp_ckpt._formats import origins
-from lightning_tp_ckpt._formats.lazy import origin_of
+from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint.save import format_for
+from lightning_tp_ckpt._deferred import sources
+from lightning_tp_ckpt._deferred.sources import TensorSource
+from lightning_tp_ckpt._deferred.tensor import source_of
 from lightning_tp_ckpt._formats.opening import open_checkpoint, require_weights, weights_in
-from lightning_tp_ckpt._formats.origins import Origin
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.weights_writer import SHARD_BYTES, FolderWriter, SafetensorsWriter, cut_prefix
-from lightning_tp_ckpt._formats.writer import Slot
-from lightning_tp_ckpt._state import entry
-from lightning_tp_ckpt._state.save import format_for
+from lightning_tp_ckpt._formats.writer import WriteItem
 
 
 class _Checkpoint:
@@ -35,10 +35,10 @@ class _Checkpoint:
         self.opened = open_checkpoint(location, reader, not trust, verify=True)
         self.tree = self.opened.tree
 
-    def origin(self, tensor: Tensor) -> Origin:
-        return origin_of(tensor) or self.reader.hold(tensor.to_dense())
+    def origin(self, tensor: Tensor) -> TensorSource:
+        return source_of(tensor) or self.reader.hold(tensor.to_dense())
 
-    def tensors(self, tree: Any) -> dict[str, Origin]:
+    def tensors(self, tree: Any) -> dict[str, TensorSource]:
         return {unwrapped(dotted(path)): self.origin(tensor) for path, tensor in tensors_in(tree)}
 
     def check(self) -> None:
@@ -55,7 +55,7 @@ def _open(location: str, arguments: argparse.Namespace) -> Iterator[_Checkpoint]
         yield checkpoint
 
 
-def _dtype(origin: Origin) -> str:
+def _dtype(origin: TensorSource) -> str:
     return str(origin.dtype).removeprefix("torch.")
 
 
@@ -65,18 +65,18 @@ def _inspect(arguments: argparse.Namespace) -> int:
         weights = checkpoint.tensors(weights_in(checkpoint.tree))
         dtypes = Counter[str]()
         for origin in set(weights.values()):
-            dtypes[_dtype(origin)] += origins.nbytes(origin)
+            dtypes[_dtype(origin)] += sources.nbytes(origin)
         summary = {
             "format": checkpoint.opened.format,
-            "format_version": entry.entry_of(tree).get("format_version"),
+            "format_version": metadata.metadata_of(tree).get("format_version"),
             **{key: tree[key] if isinstance(tree.get(key), int) else None for key in ("global_step", "epoch")},
-            "optimizers": len(entry.optimizer_states(tree) or ()),
+            "optimizers": len(metadata.optimizer_states(tree) or ()),
             "size_bytes": sum(file.size for file in checkpoint.reader.files),
             "elements": sum(math.prod(origin.shape) for origin in set(weights.values())),
             "dtypes": dict(sorted(dtypes.items())),
         }
     rows = [
-        {"name": k, "shape": list(o.shape), "dtype": _dtype(o), "bytes": origins.nbytes(o)} for k, o in weights.items()
+        {"name": k, "shape": list(o.shape), "dtype": _dtype(o), "bytes": sources.nbytes(o)} for k, o in weights.items()
     ]
     if arguments.json:
         print(json.dumps(summary | {"tensors": rows}, indent=2))
@@ -89,17 +89,17 @@ def _inspect(arguments: argparse.Namespace) -> int:
     print()
     width = max(map(len, weights), default=0)
     for name, origin in weights.items():
-        print(f"{name:<{width}}  {origin.shape!s:<20} {_dtype(origin):<10} {in_units(origins.nbytes(origin)):>10}")
+        print(f"{name:<{width}}  {origin.shape!s:<20} {_dtype(origin):<10} {in_units(sources.nbytes(origin)):>10}")
     return 0
 
 
 def _verify(arguments: argparse.Namespace) -> int:
     with _open(arguments.file, arguments) as checkpoint:
         found = checkpoint.tensors(checkpoint.tree).values()
-        blobs = sorted({part.blob for origin in found for part in origins.stored_parts(origin)}, key=lambda b: b[:2])
+        blobs = sorted({part.blob for origin in found for part in sources.stored_parts(origin)}, key=lambda b: b[:2])
         with progress_bar("Verifying", sum(blob.size for blob in blobs), None) as bar:
             for blob in blobs:
-                for part in checkpoint.reader.stream(origins.Stored(blob, 0, (blob.size,), (1,), torch.uint8)):
+                for part in checkpoint.reader.stream(sources.FileTensor(blob, 0, (blob.size,), (1,), torch.uint8)):
                     bar.update(part.nbytes)
         checkpoint.check()
     unchecked = any(blob.crc is None for blob in blobs)
@@ -131,11 +131,11 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 def _comparable(
     checkpoint: _Checkpoint, both: Sequence[_Checkpoint], arguments: argparse.Namespace
-) -> dict[str, Origin]:
+) -> dict[str, TensorSource]:
     """The weights, and the optimizer state if both checkpoints have some."""
     tensors = checkpoint.tensors(require_weights(checkpoint.tree))
-    if not arguments.weights and all(entry.optimizer_states(other.tree) for other in both):
-        tensors |= checkpoint.tensors({"optimizer_states": entry.optimizer_states(checkpoint.tree)})
+    if not arguments.weights and all(metadata.optimizer_states(other.tree) for other in both):
+        tensors |= checkpoint.tensors({"optimizer_states": metadata.optimizer_states(checkpoint.tree)})
     return tensors
 
 
@@ -154,24 +154,24 @@ def _distance(a: Tensor, b: Tensor) -> float:
 def _export(arguments: argparse.Namespace) -> int:
     with _open(arguments.source, arguments) as checkpoint:
         weights = {unwrapped(key): value for key, value in require_weights(checkpoint.tree).items()}
-        slots: dict[str, Any] = cut_prefix(weights, as_prefix(arguments.prefix))
-        for key, value in slots.items():
+        items: dict[str, Any] = cut_prefix(weights, as_prefix(arguments.prefix))
+        for key, value in items.items():
             if isinstance(value, Tensor):
                 origin = checkpoint.origin(value)
-                slots[key] = Slot(origin, origin.shape, origin.dtype)
+                items[key] = WriteItem(origin, origin.shape, origin.dtype)
         writer: SafetensorsWriter
         if (format := arguments.format or format_for(arguments.target)) == "torch":
             raise CheckpointError(f"{arguments.target} names neither a .safetensors file nor a folder; pass --format")
         if format == "safetensors":
-            writer = SafetensorsWriter(arguments.target, slots)
+            writer = SafetensorsWriter(arguments.target, items)
         else:
             config = arguments.config.read_bytes() if arguments.config else checkpoint.opened.config
-            writer = FolderWriter(arguments.target, slots, config, arguments.max_shard_bytes)
+            writer = FolderWriter(arguments.target, items, config, arguments.max_shard_bytes)
         try:
             writer.start()
-            with progress_bar("Exporting", sum(slot.nbytes for slot in writer.slots), None) as bar:
-                for slot in writer.slots:
-                    for part in checkpoint.reader.stream(slot.name):  # type: ignore[arg-type]
+            with progress_bar("Exporting", sum(item.nbytes for item in writer.items), None) as bar:
+                for item in writer.items:
+                    for part in checkpoint.reader.stream(item.name):  # type: ignore[arg-type]
                         writer.write(byte_view(part))
                         bar.update(part.nbytes)
             checkpoint.check()
@@ -180,7 +180,7 @@ def _export(arguments: argparse.Namespace) -> int:
         except BaseException:
             writer.discard()
             raise
-    print(f"{arguments.target}: {len(writer.slots)} tensors, {in_units(writer.bytes_written)}")
+    print(f"{arguments.target}: {len(writer.items)} tensors, {in_units(writer.bytes_written)}")
     return 0
 
 

@@ -10,8 +10,8 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from lightning_tp_ckpt._base.layout import layout_for
-from lightning_tp_ckpt._engine.plan import ALIGN, Job, Planner, Spread, route
+from lightning_tp_ckpt._comm.planner import ALIGN, Job, Planner, ShardMap, route
+from lightning_tp_ckpt._sharding.layout import layout_for
 
 
 def take(tensor, dim, ways, position):
@@ -20,7 +20,7 @@ def take(tensor, dim, ways, position):
 
 
 def random_tensor(rng, mesh):
-    """A tensor of its own indices, its spread, and each owner's share as `torch.chunk` cuts it."""
+    """A tensor of its own indices, its shard_map, and each owner's share as `torch.chunk` cuts it."""
     stages, replicas, degree = mesh
     shape = tuple(rng.choice([0, 1, 2, 3, 5, 8, 13, 13, 24, 40]) for _ in range(rng.choice([0, 1, 2, 2, 3])))
     whole = torch.arange(math.prod(shape)).reshape(shape)
@@ -45,7 +45,7 @@ def random_tensor(rng, mesh):
         rank = (stage * replicas + d) * degree + t
         shares[rank] = share if dp_dim is None else take(share, dp_dim, replicas, d)
         holders.append((rank, tuple((d, t)[axis] for axis in axes)))
-    return whole, Job(Spread(layout, holders), rng.choice([1, 2, 4, 8])), shares
+    return whole, Job(ShardMap(layout, holders), rng.choice([1, 2, 4, 8])), shares
 
 
 def replay(plans, deliver):
@@ -142,7 +142,7 @@ def test_a_save_gathers_every_element_once_and_in_file_order(seed):
 
 
 def test_the_replay_does_find_a_deadlock():
-    job = Job(Spread(layout_for((4,), (3,), [Replicate()])[0], [(rank, ()) for rank in range(3)]), 4)
+    job = Job(ShardMap(layout_for((4,), (3,), [Replicate()])[0], [(rank, ()) for rank in range(3)]), 4)
     plans = [Planner(rank, 0, [0, 0, 0], 1024, gathering=False).plan([job]) for rank in range(3)]
     plans[2][0].program.ops.insert(0, plans[1][0].program.ops[0]._replace(peer=0))
     with pytest.raises(AssertionError, match="deadlock"):

@@ -12,7 +12,7 @@ def explain(error: BaseException) -> str:
     return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
 
 
-def some(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+def format_list(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return separator.join(names[:most]) + rest

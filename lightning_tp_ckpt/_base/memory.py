@@ -10,8 +10,6 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lightning_tp_ckpt._base.boxes import row_major
-
 _HUGE_PAGE = 2 * 2**20
 _BLOCK, _ALIGN = 16 * _HUGE_PAGE, 64
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -47,7 +45,7 @@ class Arena:
             self._block, self._used = allocate((_BLOCK,), torch.uint8).untyped_storage(), 0
         storage = self._block[self._used : self._used + nbytes]
         self._used += -(-nbytes // _ALIGN) * _ALIGN
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, row_major(shape))
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 @contextlib.contextmanager

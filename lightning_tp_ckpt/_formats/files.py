@@ -10,6 +10,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._formats.hub import download
 
 Location = str | os.PathLike[str] | IO[bytes]
 
@@ -33,6 +34,11 @@ def resolve(path: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSystem, st
     filesystem, inner = fsspec.core.url_to_fs(text)
     filesystem.invalidate_cache()
     return filesystem, inner.rstrip("/") or "/"
+
+
+def resolve_source(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Where to read the checkpoint that `path` names. An `hf://` location is downloaded first."""
+    return resolve(download(path) if path.startswith("hf://") else path)
 
 
 def is_local(filesystem: fsspec.AbstractFileSystem) -> bool:

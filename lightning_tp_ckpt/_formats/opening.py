@@ -8,12 +8,11 @@ from typing import Any
 import fsspec
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._base.errors import CheckpointError, explain, some
-from lightning_tp_ckpt._formats import safetensors_file, sharded_index, torch_index
-from lightning_tp_ckpt._formats.files import File, Location, ObjectFile, is_path, label, open_file, resolve
-from lightning_tp_ckpt._formats.hub import download
-from lightning_tp_ckpt._formats.lazy import origin_of
-from lightning_tp_ckpt._formats.origins import MAX_HEADER_BYTES
+from lightning_tp_ckpt._base.errors import CheckpointError, explain, format_list
+from lightning_tp_ckpt._deferred.sources import MAX_HEADER_BYTES
+from lightning_tp_ckpt._deferred.tensor import source_of
+from lightning_tp_ckpt._formats import safetensors_file, sharded_folder, torch_index
+from lightning_tp_ckpt._formats.files import File, Location, ObjectFile, is_path, label, open_file, resolve_source
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.zip_index import LOCAL_MAGIC
 
@@ -54,10 +53,12 @@ def require_weights(tree: Any) -> dict[str, Any]:
     if isinstance(tree, Mapping) and "pytorch-lightning_version" in tree and isinstance(tree.get("state_dict"), dict):
         return tree["state_dict"]
     if (weights := weights_in(tree)) is None:
-        found = f"the keys {some(tree)}" if isinstance(tree, Mapping) and tree else f"a bare {type(tree).__name__}"
+        found = (
+            f"the keys {format_list(tree)}" if isinstance(tree, Mapping) and tree else f"a bare {type(tree).__name__}"
+        )
         raise CheckpointError(
             f"it holds no weights, only {found}\n"
-            f"Weights are looked for at the top level and under {some(_WEIGHT_KEYS)}."
+            f"Weights are looked for at the top level and under {format_list(_WEIGHT_KEYS)}."
         )
     return weights
 
@@ -67,8 +68,7 @@ def open_checkpoint(location: Location, reader: Reader, weights_only: bool, veri
     try:
         if not is_path(location):
             return opener.index(ObjectFile(location))  # type: ignore[arg-type]
-        path = label(location)
-        filesystem, path = resolve(download(path) if path.startswith("hf://") else path)
+        filesystem, path = resolve_source(label(location))
         if not path.endswith(_WEIGHT_SUFFIXES) and filesystem.protocol in ("http", ("http", "https")):
             return opener.index(open_file(filesystem, path))  # to fsspec, any page with links is a folder
         if filesystem.isdir(path):
@@ -143,9 +143,8 @@ class _Opener:
         self._numbers: dict[str, int] = {}
         entries = filesystem.ls(path, detail=True)
         names = sorted(posixpath.basename(entry["name"]) for entry in entries if entry["type"] != "directory")
-        if sharded_index.METADATA in names and chosen is None:
-            has_rest = sharded_index.REST in names
-            tree = sharded_index.index(self._member, has_rest, self._reader, self._weights_only, self._verify)
+        if sharded_folder.recognises(names) and chosen is None:
+            tree = sharded_folder.index(self._member, names, self._reader, self._weights_only, self._verify)
             return Opened("sharded folder", tree)
         config = self._small(CONFIG) if CONFIG in names else None
         if config is not None and _is_quantized(config):
@@ -153,7 +152,7 @@ class _Opener:
         indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and not name.startswith(("flax_", "tf_", "."))]
         chosen = chosen or next((name for name in _STANDARD_NAMES if name in names), None)
         if chosen is None and len(indexes) > 1:
-            raise CheckpointError(f"the folder has several indexes: {some(indexes)}\nGive the path of one.")
+            raise CheckpointError(f"the folder has several indexes: {format_list(indexes)}\nGive the path of one.")
         if chosen is None and not indexes:
             return Opened("folder", self._loose(names), config)
         chosen = chosen or indexes[0]
@@ -190,7 +189,7 @@ class _Opener:
             raise CheckpointError(f"{index} has no weight_map from keys to file names")
         shards = {name: require_weights(self._tree(name)) for name in sorted(set(places.values()))}
         if absent := [f"{key} in {name}" for key, name in places.items() if key not in shards[name]]:
-            raise CheckpointError(f"{index} lists tensors that the shards lack: {some(absent)}")
+            raise CheckpointError(f"{index} lists tensors that the shards lack: {format_list(absent)}")
         return self._merged(shards)
 
     def _loose(self, names: list[str]) -> dict[str, Any]:
@@ -210,7 +209,7 @@ class _Opener:
             if (weights := weights_in(tree)) is not None:
                 parts[name] = weights
         if not parts:
-            raise CheckpointError(f"the folder holds no weight files{': only ' + some(names) if names else ''}")
+            raise CheckpointError(f"the folder holds no weight files{': only ' + format_list(names) if names else ''}")
         return self._merged(parts)
 
     def _probe(self, name: str) -> bool:
@@ -243,7 +242,7 @@ def same_values(reader: Reader, a: Any, b: Any) -> bool:
     if a is b:
         return True
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return reader.same(origin_of(a) or reader.hold(a), origin_of(b) or reader.hold(b))
+        return reader.same(source_of(a) or reader.hold(a), source_of(b) or reader.hold(b))
     return not isinstance(a, Tensor) and not isinstance(b, Tensor) and repr(a) == repr(b)
 
 

@@ -14,7 +14,7 @@ import fsspec
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._formats.files import Location, is_local, is_path, resolve
-from lightning_tp_ckpt._formats.sharded_index import METADATA
+from lightning_tp_ckpt._formats.sharded_folder import METADATA
 
 _WRITE_BEHIND = 16 * 2**20
 _S3_PART, _S3_MOST_PARTS = 8 * 2**20, 9000

@@ -9,12 +9,21 @@ import torch
 from isal.isal_zlib import crc32, crc32_combine
 from torch import Tensor
 
-from lightning_tp_ckpt._base.boxes import Box, dot, is_dense, span
-from lightning_tp_ckpt._base.errors import CheckpointError, some
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import allocate, byte_view
+from lightning_tp_ckpt._deferred.sources import (
+    Blob,
+    ChunkedTensor,
+    FileTensor,
+    InMemoryTensor,
+    TensorSource,
+    permuted,
+    storage_order,
+    stored_parts,
+)
 from lightning_tp_ckpt._formats.files import File, LocalFile
-from lightning_tp_ckpt._formats.origins import Blob, Held, Mosaic, Origin, Stored, permuted, storage_order, stored_parts
 from lightning_tp_ckpt._formats.zip_index import Inflater
+from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense, span
 
 _LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in the CPU's cache
 _STEP = 8 * 2**20
@@ -22,7 +31,7 @@ _PAGE = 4096
 _GAP = 512  # wide enough for the zip headers between two tensors
 _MOST_VIEWS = 1000  # preadv takes 1,024
 
-Request = tuple[Origin, Box, Tensor]
+Request = tuple[TensorSource, Box, Tensor]
 Sums = dict[Blob, set[tuple[int, int, int]]]
 """For each blob, the start, stop and CRC of the ranges that were read."""
 
@@ -51,9 +60,9 @@ class Reader:
         self.files.append(file)
         return len(self.files) - 1
 
-    def hold(self, tensor: Tensor) -> Held:
+    def hold(self, tensor: Tensor) -> InMemoryTensor:
         self.held.append(tensor.detach())
-        return Held(len(self.held) - 1, tuple(tensor.shape), tensor.dtype)
+        return InMemoryTensor(len(self.held) - 1, tuple(tensor.shape), tensor.dtype)
 
     @property
     def bytes_read(self) -> int:
@@ -73,7 +82,7 @@ class Reader:
         for group in self._neighbours(ranges):
             self._read_group(group)
 
-    def fetch_all(self, origins: Iterable[Origin]) -> list[Tensor]:
+    def fetch_all(self, origins: Iterable[TensorSource]) -> list[Tensor]:
         """Whole tensors, verified."""
         pairs = [(origin, allocate(origin.shape, origin.dtype)) for origin in origins]
         large = [(origin, out) for origin, out in pairs if out.nbytes > _STEP]
@@ -86,10 +95,10 @@ class Reader:
         self.check([self.take_sums()])
         return [out for _, out in pairs]
 
-    def fetch(self, origin: Origin) -> Tensor:
-        return self.held[origin.number] if isinstance(origin, Held) else self.fetch_all([origin])[0]
+    def fetch(self, origin: TensorSource) -> Tensor:
+        return self.held[origin.number] if isinstance(origin, InMemoryTensor) else self.fetch_all([origin])[0]
 
-    def stream(self, origin: Origin, step: int = _STEP // 8) -> Iterator[Tensor]:
+    def stream(self, origin: TensorSource, step: int = _STEP // 8) -> Iterator[Tensor]:
         """The tensor in row-major order, `step` elements at most at a time."""
         for box in Box.whole(origin.shape).split(step):
             if box.numel:
@@ -97,14 +106,14 @@ class Reader:
                 self.read([(origin, box, out)])
                 yield out
 
-    def same(self, a: Origin, b: Origin) -> bool:
+    def same(self, a: TensorSource, b: TensorSource) -> bool:
         if a == b:
             return True
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return False
         return all(byte_view(x) == byte_view(y) for x, y in zip(self.stream(a), self.stream(b), strict=True))
 
-    def name(self, origin: Origin, name: str) -> None:
+    def name(self, origin: TensorSource, name: str) -> None:
         """Records what to call the tensor if it proves damaged."""
         for part in stored_parts(origin):
             self.names.setdefault(part.blob, name)
@@ -122,8 +131,8 @@ class Reader:
             for blob, ranges in sums.items():
                 merged.setdefault(blob, set()).update(ranges)
         if damaged := [blob for blob, ranges in merged.items() if not self._intact(blob, ranges)]:
-            names = some(self.names.get(blob, f"the bytes at offset {blob.start}") for blob in damaged)
-            files = some(dict.fromkeys(self.files[blob.file].name for blob in damaged))
+            names = format_list(self.names.get(blob, f"the bytes at offset {blob.start}") for blob in damaged)
+            files = format_list(dict.fromkeys(self.files[blob.file].name for blob in damaged))
             raise CheckpointError(
                 f"the data is corrupt: the CRC does not match for {names} in {files}\n"
                 "Restore the file from a copy, or pass verify=False to load it as it is."
@@ -131,7 +140,9 @@ class Reader:
 
     def check_unchanged(self) -> None:
         if changed := [file.name for file in self.files if file.changed()]:
-            raise CheckpointError(f"{some(changed)} changed while it was read\nLoad it again when it is complete.")
+            raise CheckpointError(
+                f"{format_list(changed)} changed while it was read\nLoad it again when it is complete."
+            )
 
     def _intact(self, blob: Blob, ranges: set[tuple[int, int, int]]) -> bool:
         if blob in self._verified and (0, blob.size) not in {item[:2] for item in ranges}:
@@ -159,11 +170,11 @@ class Reader:
             crc = crc32(view, crc)
         return crc
 
-    def _start(self, origin: Origin, box: Box, out: Tensor, ranges: list[_Range]) -> None:
+    def _start(self, origin: TensorSource, box: Box, out: Tensor, ranges: list[_Range]) -> None:
         """Serves a request at once, or adds to `ranges` what is left to read."""
-        if isinstance(origin, Held):
+        if isinstance(origin, InMemoryTensor):
             out.copy_(box.of(self.held[origin.number]))
-        elif isinstance(origin, Mosaic):
+        elif isinstance(origin, ChunkedTensor):
             for tile, stored in origin.tiles:
                 if (shared := box.overlap(tile)) is not None:
                     self._start(stored, shared.rebased(tile.start), shared.rebased(box.start).of(out), ranges)
@@ -174,7 +185,7 @@ class Reader:
         else:
             self._read_strided(origin, box, out)
 
-    def _read_columns(self, origin: Stored, box: Box, out: Tensor) -> None:
+    def _read_columns(self, origin: FileTensor, box: Box, out: Tensor) -> None:
         """Row by row where that spares whole pages. Otherwise, or if a CRC needs them, whole rows are read and cut."""
         file, blob, row = self.files[origin.blob.file], origin.blob, _row_bytes(origin)
         run = out.nbytes // box.size[0]
@@ -192,7 +203,7 @@ class Reader:
             wanted = box.along(0, at, rows.size[0])
             wanted.rebased(box.start).of(out).copy_(wanted.rebased(rows.start).of(buffer))
 
-    def _read_strided(self, origin: Stored, box: Box, out: Tensor) -> None:
+    def _read_strided(self, origin: FileTensor, box: Box, out: Tensor) -> None:
         count = span(box.size, origin.stride)
         if count * origin.dtype.itemsize <= min(_STEP, max(2 * out.nbytes, _GAP)):
             covering = torch.empty(count, dtype=origin.dtype, device="cpu")
@@ -257,11 +268,11 @@ class Reader:
             self._inflater[1].read_into(at, view)
 
 
-def _row_bytes(origin: Stored) -> int:
+def _row_bytes(origin: FileTensor) -> int:
     return math.prod(origin.shape[1:]) * origin.dtype.itemsize
 
 
-def _range(origin: Stored, box: Box, view: memoryview) -> _Range:
+def _range(origin: FileTensor, box: Box, view: memoryview) -> _Range:
     start = origin.blob.start + origin.offset + dot(box.start, origin.stride) * origin.dtype.itemsize
     return _Range(origin.blob.file, start, origin.blob, view)
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from lightning_tp_ckpt._base.boxes import Shape, row_major
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._deferred.sources import MAX_DIMS, MAX_HEADER_BYTES, MAX_TENSORS, Blob, FileTensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._formats.files import File
-from lightning_tp_ckpt._formats.lazy import Lazy
-from lightning_tp_ckpt._formats.origins import MAX_DIMS, MAX_HEADER_BYTES, MAX_TENSORS, Blob, Stored
 from lightning_tp_ckpt._formats.reader import Reader
+from lightning_tp_ckpt._sharding.boxes import Shape, row_major
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -63,7 +63,7 @@ def parse_json(data: bytes | bytearray, what: str) -> dict[str, Any]:
     return parsed
 
 
-def index(file: File, reader: Reader, number: int) -> dict[str, Lazy]:
+def index(file: File, reader: Reader, number: int) -> dict[str, DeferredTensor]:
     (length,) = struct.unpack("<Q", file.read(0, 8))
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(f"its safetensors header claims {length} bytes, over the limit of {MAX_HEADER_BYTES}")
@@ -78,14 +78,14 @@ def index(file: File, reader: Reader, number: int) -> dict[str, Lazy]:
     if at != file.size:
         cause = "truncated" if at > file.size else "damaged"
         raise CheckpointError(f"the file is {cause}: it has {file.size} bytes and should have {at}\nCopy it again.")
-    tensors = {key: Lazy(stored, reader.fetch) for key, stored in entries.items()}
+    tensors = {key: DeferredTensor(stored, reader.fetch) for key, stored in entries.items()}
     if isinstance(metadata, dict) and isinstance(metadata.get(_TIES), str):
         ties = parse_json(metadata[_TIES].encode(errors="replace"), "its list of tied weights")
         tensors |= {alias: tensors[key] for alias, key in ties.items() if str(key) in entries and alias not in entries}
     return tensors
 
 
-def _entry(key: str, entry: Any, number: int, base: int) -> Stored:
+def _entry(key: str, entry: Any, number: int, base: int) -> FileTensor:
     try:
         code, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
         valid = len(shape) <= MAX_DIMS and all(type(n) is int and 0 <= n < 2**62 for n in (*shape, start, stop))
@@ -97,7 +97,7 @@ def _entry(key: str, entry: Any, number: int, base: int) -> Stored:
         raise CheckpointError(f"{key} has the dtype {code[:20]}, which is quantized or unknown")
     if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
         raise CheckpointError(f"its safetensors header is damaged: the size of {key} does not match its shape")
-    return Stored(Blob(number, base + start, stop - start), 0, shape, row_major(shape), _DTYPES[code])
+    return FileTensor(Blob(number, base + start, stop - start), 0, shape, row_major(shape), _DTYPES[code])
 
 
 def header(tensors: Mapping[str, tuple[Shape, torch.dtype]], ties: Mapping[str, str]) -> bytes:

@@ -15,15 +15,15 @@ from torch import Tensor, _weights_only_unpickler
 from torch.distributed.tensor import DTensor
 from torch.serialization import MAGIC_NUMBER, StorageType
 
-from lightning_tp_ckpt._base.boxes import Shape, span
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.trees import dotted, map_tensors, tensors_in
+from lightning_tp_ckpt._deferred.sources import MAX_DIMS, MAX_PICKLE_BYTES, MAX_TENSORS, Blob, FileTensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
 from lightning_tp_ckpt._formats import plain_pickle
 from lightning_tp_ckpt._formats.files import File
-from lightning_tp_ckpt._formats.lazy import Lazy, origin_of
-from lightning_tp_ckpt._formats.origins import MAX_DIMS, MAX_PICKLE_BYTES, MAX_TENSORS, Blob, Stored
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.zip_index import ZipIndex
+from lightning_tp_ckpt._sharding.boxes import Shape, span
 
 LEGACY_MAGIC = MAGIC_NUMBER.to_bytes(10, "little")
 
@@ -89,21 +89,21 @@ class _Lazies:
 
     def __init__(self, blob_for: Callable[[str, int], Blob], reader: Reader) -> None:
         self._blob_for, self._reader = blob_for, reader
-        self._made: dict[Stored, Lazy] = {}
+        self._made: dict[FileTensor, DeferredTensor] = {}
 
-    def view(self, key: str, size: int, dtype: torch.dtype, offset: int, shape: Shape, stride: Shape) -> Lazy:
+    def view(self, key: str, size: int, dtype: torch.dtype, offset: int, shape: Shape, stride: Shape) -> DeferredTensor:
         numbers = (size, offset, *shape, *stride)
         if not len(shape) == len(stride) <= MAX_DIMS or set(map(type, numbers)) != {int} or min(numbers) < 0:
             raise CheckpointError("the file is damaged: a tensor has an impossible shape")
-        stored = Stored(self._blob_for(key, size), offset * dtype.itemsize, tuple(shape), tuple(stride), dtype)
+        stored = FileTensor(self._blob_for(key, size), offset * dtype.itemsize, tuple(shape), tuple(stride), dtype)
         if (reach := span(shape, stride)) and (offset + reach) * dtype.itemsize > size:
             raise CheckpointError(f"the file is damaged: a tensor of shape {stored.shape} does not fit its storage")
         if stored not in self._made:
             _require_room(len(self._made))
-            self._made[stored] = Lazy(stored, self._reader.fetch)
+            self._made[stored] = DeferredTensor(stored, self._reader.fetch)
         return self._made[stored]
 
-    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> Lazy:
+    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> DeferredTensor:
         _, dtype, key, _, count = reference
         return self.view(key, operator.index(count) * dtype.itemsize, dtype, offset, shape, stride)
 
@@ -130,7 +130,7 @@ class _Lazies:
     def named(self, tree: Any) -> Any:
         for count, (path, tensor) in enumerate(tensors_in(tree)):
             _require_room(count)
-            if (origin := origin_of(tensor)) is not None:
+            if (origin := source_of(tensor)) is not None:
                 self._reader.name(origin, dotted(path))
         return tree
 
@@ -142,7 +142,7 @@ def _require_room(count: int) -> None:
 
 def _read_whole(data: Any, weights_only: bool, blob_for: Callable[[str, int], Blob], reader: Reader) -> Any:
     def fill(key: str, size: int) -> Tensor:
-        return reader.fetch(Stored(blob_for(key, size), 0, (size,), (1,), torch.uint8))
+        return reader.fetch(FileTensor(blob_for(key, size), 0, (size,), (1,), torch.uint8))
 
     tree = _unpickle(io.BytesIO(data), weights_only, _Storages(fill))
     torch._utils._validate_loaded_sparse_tensors()

@@ -14,41 +14,41 @@ import torch
 from isal.isal_zlib import crc32
 from torch import Tensor
 
-from lightning_tp_ckpt._base.boxes import row_major
 from lightning_tp_ckpt._formats import zip_index as z
 from lightning_tp_ckpt._formats.files import Location
 from lightning_tp_ckpt._formats.outputs import open_output
-from lightning_tp_ckpt._formats.writer import Slot, Writer
+from lightning_tp_ckpt._formats.writer import WriteItem, Writer
+from lightning_tp_ckpt._sharding.boxes import row_major
 
 _ZIP64_VERSION = 45
 _EPOCH_DATE = 0x21  # 1980-01-01, so that equal contents give equal files
 
 
 class _Storage:
-    def __init__(self, slot: Slot, typed: bool) -> None:
-        self.slot, self.typed = slot, typed
+    def __init__(self, item: WriteItem, typed: bool) -> None:
+        self.item, self.typed = item, typed
 
 
-def frame(tree: Any, slot_for: Callable[[Tensor], Slot]) -> tuple[bytes, list[Slot]]:
-    """Pickles a checkpoint as `torch.save` would, and lists the slots whose bytes must follow."""
+def frame(tree: Any, item_for: Callable[[Tensor], WriteItem]) -> tuple[bytes, list[WriteItem]]:
+    """Pickles a checkpoint as `torch.save` would, and lists the items whose bytes must follow."""
     buffer = io.BytesIO()
-    pickler = _Framer(buffer, slot_for)
+    pickler = _Framer(buffer, item_for)
     pickler.dump(tree)
     return buffer.getvalue(), list(pickler.numbers)
 
 
 class _Framer(pickle.Pickler):
-    def __init__(self, buffer: io.BytesIO, slot_for: Callable[[Tensor], Slot]) -> None:
+    def __init__(self, buffer: io.BytesIO, item_for: Callable[[Tensor], WriteItem]) -> None:
         super().__init__(buffer, protocol=2)  # the one that weights_only=True reads
-        self.numbers: dict[Slot, int] = {}
-        self._slot_for = slot_for
+        self.numbers: dict[WriteItem, int] = {}
+        self._item_for = item_for
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Tensor) and obj.layout == torch.strided and not obj.is_quantized and not obj.is_nested:
             if type(obj) is torch.nn.Parameter:
                 return NotImplemented  # it reduces to its data, which comes back here
-            obj = self._slot_for(obj)
-        if not isinstance(obj, Slot):
+            obj = self._item_for(obj)
+        if not isinstance(obj, WriteItem):
             return NotImplemented
         typed = obj.dtype in torch.storage._dtype_to_storage_type_map()
         arguments: Any = (_Storage(obj, typed), 0, obj.shape, row_major(obj.shape), False, OrderedDict())
@@ -58,23 +58,23 @@ class _Framer(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, _Storage):
-            slot, dtype = obj.slot, obj.slot.dtype if obj.typed else None
+            item, dtype = obj.item, obj.item.dtype if obj.typed else None
         elif isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             dtype = obj.dtype if isinstance(obj, torch.TypedStorage) else None
             raw = obj._untyped_storage if isinstance(obj, torch.TypedStorage) else obj
-            slot = self._slot_for(torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw))
+            item = self._item_for(torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw))
         else:
             return None
-        key = str(self.numbers.setdefault(slot, len(self.numbers)))
+        key = str(self.numbers.setdefault(item, len(self.numbers)))
         if dtype is None:
-            return "storage", torch.UntypedStorage, key, "cpu", slot.nbytes
+            return "storage", torch.UntypedStorage, key, "cpu", item.nbytes
         kind = getattr(torch, torch.storage._dtype_to_storage_type_map()[dtype])
-        return "storage", kind, key, "cpu", slot.nbytes // dtype.itemsize
+        return "storage", kind, key, "cpu", item.nbytes // dtype.itemsize
 
 
 class TorchWriter(Writer):
-    def __init__(self, location: Location, pickled: bytes, slots: Sequence[Slot]) -> None:
-        super().__init__([slot.nbytes for slot in slots])
+    def __init__(self, location: Location, pickled: bytes, items: Sequence[WriteItem]) -> None:
+        super().__init__([item.nbytes for item in items])
         self._location, self._pickled = location, pickled
         self._directory: list[bytes] = []
 

@@ -6,12 +6,12 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_tp_ckpt._base.errors import CheckpointError, some
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._formats import safetensors_file
 from lightning_tp_ckpt._formats.files import Location
 from lightning_tp_ckpt._formats.opening import CONFIG
 from lightning_tp_ckpt._formats.outputs import clear, listing, open_output, open_path, resolve_target
-from lightning_tp_ckpt._formats.writer import Slot, Writer
+from lightning_tp_ckpt._formats.writer import WriteItem, Writer
 
 SHARD_BYTES = 5 * 10**9
 
@@ -22,7 +22,7 @@ _SHARD = r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors"
 def cut_prefix(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """Keys without the prefix stay as they are."""
     if prefix and not any(key.startswith(prefix) for key in weights):
-        raise CheckpointError(f"no key starts with the prefix {prefix!r}: the keys are {some(weights, 3)}")
+        raise CheckpointError(f"no key starts with the prefix {prefix!r}: the keys are {format_list(weights, 3)}")
     cut = {key.removeprefix(prefix): value for key, value in weights.items()}
     if len(cut) != len(weights):
         raise CheckpointError(f"cutting the prefix {prefix!r} would give two tensors the same name")
@@ -30,28 +30,30 @@ def cut_prefix(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 class SafetensorsWriter(Writer):
-    """`slots` is the order in which the bytes must come. A tied weight is stored once, under its first name."""
+    """`items` is the order in which the bytes must come. A tied weight is stored once, under its first name."""
 
     def __init__(self, location: Location, weights: Mapping[str, object]) -> None:
-        if others := [key for key, value in weights.items() if not isinstance(value, Slot)]:
-            raise CheckpointError(f'safetensors holds only dense tensors, unlike {some(others)}\nUse format="torch".')
+        if others := [key for key, value in weights.items() if not isinstance(value, WriteItem)]:
+            raise CheckpointError(
+                f'safetensors holds only dense tensors, unlike {format_list(others)}\nUse format="torch".'
+            )
         self._location = location
-        self._keys: dict[Slot, str] = {}
+        self._keys: dict[WriteItem, str] = {}
         self._ties: dict[str, str] = {}
-        for key, slot in weights.items():
-            assert isinstance(slot, Slot)
-            if self._keys.setdefault(slot, key) != key:
-                self._ties[key] = self._keys[slot]
-        self.slots = sorted(self._keys, key=lambda slot: -slot.dtype.itemsize)  # so that every tensor is aligned
-        super().__init__([slot.nbytes for slot in self.slots])
+        for key, item in weights.items():
+            assert isinstance(item, WriteItem)
+            if self._keys.setdefault(item, key) != key:
+                self._ties[key] = self._keys[item]
+        self.items = sorted(self._keys, key=lambda item: -item.dtype.itemsize)  # so that every tensor is aligned
+        super().__init__([item.nbytes for item in self.items])
 
     def start(self) -> None:
-        header = self._header(self.slots)
+        header = self._header(self.items)
         self._outputs.append(open_output(self._location, sum(self._sizes)))
         self._outputs[0].write(header)
 
-    def _header(self, slots: list[Slot]) -> bytes:
-        tensors = {self._keys[slot]: (slot.shape, slot.dtype) for slot in slots}
+    def _header(self, items: list[WriteItem]) -> bytes:
+        tensors = {self._keys[item]: (item.shape, item.dtype) for item in items}
         return safetensors_file.header(tensors, {alias: key for alias, key in self._ties.items() if key in tensors})
 
 
@@ -67,13 +69,13 @@ class FolderWriter(SafetensorsWriter):
     ) -> None:
         super().__init__(location, weights)
         self._config = config
-        self._shards: dict[int, list[Slot]] = {}
+        self._shards: dict[int, list[WriteItem]] = {}
         first = filled = 0
-        for number, slot in enumerate(self.slots):
-            if filled and filled + slot.nbytes > shard_bytes:
+        for number, item in enumerate(self.items):
+            if filled and filled + item.nbytes > shard_bytes:
                 first, filled = number, 0
-            self._shards.setdefault(first, []).append(slot)
-            filled += slot.nbytes
+            self._shards.setdefault(first, []).append(item)
+            filled += item.nbytes
 
     def start(self) -> None:
         self._filesystem, self._folder = resolve_target(self._location)
@@ -90,8 +92,8 @@ class FolderWriter(SafetensorsWriter):
                 break
 
     def _open_tensor(self, number: int) -> None:
-        if slots := self._shards.get(number):
-            self._next_file(self._names[number], self._header(slots), sum(slot.nbytes for slot in slots))
+        if items := self._shards.get(number):
+            self._next_file(self._names[number], self._header(items), sum(item.nbytes for item in items))
 
     def _next_file(self, name: str, data: bytes, more: int = 0) -> None:
         if self._outputs:
@@ -102,7 +104,7 @@ class FolderWriter(SafetensorsWriter):
     def _end(self) -> None:
         if self._config is not None:
             self._next_file(CONFIG, self._config)
-        places = {self._keys[slot]: self._names[first] for first, slots in self._shards.items() for slot in slots}
+        places = {self._keys[item]: self._names[first] for first, items in self._shards.items() for item in items}
         index = {"metadata": {"total_size": sum(self._sizes)}, "weight_map": places}
         self._next_file(_INDEX, json.dumps(index, indent=2).encode())
 

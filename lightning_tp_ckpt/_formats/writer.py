@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_tp_ckpt._base.boxes import Shape
 from lightning_tp_ckpt._formats.outputs import Output
+from lightning_tp_ckpt._sharding.boxes import Shape
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class WriteItem:
     """A tensor whose bytes will be supplied later. Slots of one name share their bytes."""
 
     name: Hashable

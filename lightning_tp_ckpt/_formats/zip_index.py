@@ -9,8 +9,8 @@ import zlib
 from typing import NamedTuple
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._deferred.sources import MAX_HEADER_BYTES, MAX_TENSORS
 from lightning_tp_ckpt._formats.files import File
-from lightning_tp_ckpt._formats.origins import MAX_HEADER_BYTES, MAX_TENSORS
 
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")

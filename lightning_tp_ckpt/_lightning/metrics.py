@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._lightning import patches, private
 from lightning_tp_ckpt._parallel.mesh import DATA
 
 
@@ -34,5 +34,5 @@ def watch(module: pl.LightningModule, mesh: DeviceMesh, stack: contextlib.ExitSt
     for metric in module.modules():
         if isinstance(metric, torchmetrics.Metric) and metric.dist_sync_fn is None:
             metric.dist_sync_fn = gather
-    stack.enter_context(private.replaced(torchmetrics.metric, "gather_all_tensors", gather))
+    stack.enter_context(patches.replaced(torchmetrics.metric, "gather_all_tensors", gather))
     stack.enter_context(private.wrap_logged_values(module, whole))

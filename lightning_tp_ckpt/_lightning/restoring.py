@@ -12,17 +12,17 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.layout import allocate_like, copy_share, local
-from lightning_tp_ckpt._base.news import log
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.options import Options
+from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint.load_session import LoadSession
+from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, reordered, state_tensors
+from lightning_tp_ckpt._checkpoint.weights import Preprocess, WeightLoad, followed, preprocessed
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
 from lightning_tp_ckpt._formats.files import Location, is_path, label
-from lightning_tp_ckpt._formats.lazy import Lazy, origin_of
-from lightning_tp_ckpt._lightning import private
-from lightning_tp_ckpt._lightning.continuity import Continuity
-from lightning_tp_ckpt._state import entry, order
-from lightning_tp_ckpt._state.optimizers import OptimizerLoad, reordered, state_tensors
-from lightning_tp_ckpt._state.source import Source
-from lightning_tp_ckpt._state.weights import Preprocess, WeightLoad, followed, preprocessed
+from lightning_tp_ckpt._lightning import patches, private
+from lightning_tp_ckpt._lightning.resume_state import ResumeState
+from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local
 
 _VERSION = "pytorch-lightning_version"
 _HAS_WEIGHTS = "_tp_ckpt_has_weights"
@@ -49,7 +49,7 @@ def with_progress(options: Options, trainer: pl.Trainer) -> Options:
 class Restorer:
     def __init__(self, strategy: Any, options: Options, weight_files: WeightFiles) -> None:
         self._strategy, self._options, self._weight_files = strategy, options, weight_files
-        self._source: Source | None = None
+        self._source: LoadSession | None = None
         self._choice: Any = None
         self._asked: Any = None
         self._pending: Any = None
@@ -57,7 +57,7 @@ class Restorer:
         self._original: dict[str, Any] = {}
         self._names: dict[str, str] = {}
         self.filled: list[Tensor] = []
-        self.continuity: Continuity | None = None
+        self.resume_state: ResumeState | None = None
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -89,7 +89,7 @@ class Restorer:
             connector.forget()
             return
         with self._step():
-            with private.wrapped(self._module, "on_load_checkpoint", _with_cutting_copies):
+            with patches.wrapped(self._module, "on_load_checkpoint", _with_cutting_copies):
                 connector.restore_model()
             connector.restore_datamodule()
             self._prepare_averaging(connector.loaded)
@@ -119,25 +119,25 @@ class Restorer:
         if pending is not None and not is_path(pending):
             location = pending
         trainer = self._module.trainer
-        self._source = source = Source(location, with_progress(self._options, trainer))
+        self._source = source = LoadSession(location, with_progress(self._options, trainer))
         with self._step():
             tree = source.open(weights_only is not False, self._strategy.node_rank)
-            self._is_resume = source.team.from_root(lambda: self._judge(tree, trainer.state.fn == "fit"))
+            self._is_resume = source.control.from_root(lambda: self._judge(tree, trainer.state.fn == "fit"))
             if not self._is_resume:
-                weights = preprocessed(tree, self._weight_files.preprocess_fn) if source.team.rank == 0 else {}
+                weights = preprocessed(tree, self._weight_files.preprocess_fn) if source.control.rank == 0 else {}
                 return {_VERSION: pl.__version__, "state_dict": weights}
             checkpoint = source.publish(tree, _bulk)
             self._original = dict(checkpoint["state_dict"])
-            if (states := entry.optimizer_states(checkpoint)) is not None:
+            if (states := metadata.optimizer_states(checkpoint)) is not None:
                 checkpoint.setdefault("optimizer_states", states)
         return checkpoint
 
     def _judge(self, tree: Any, fitting: bool) -> bool:
         """Whether this is a Lightning checkpoint to resume, rather than a file of weights."""
-        entry.entry_of(tree)
+        metadata.metadata_of(tree)
         if self._is_initial or not (isinstance(tree, Mapping) and _VERSION in tree and "state_dict" in tree):
             return False
-        has_optimizers = entry.optimizer_states(tree) is not None
+        has_optimizers = metadata.optimizer_states(tree) is not None
         if fitting and "global_step" in tree and not has_optimizers:
             raise CheckpointError(
                 "it was saved with save_weights_only, so training cannot be resumed from it\n"
@@ -151,17 +151,17 @@ class Restorer:
             self._load(checkpoint["state_dict"], self._module.strict_loading, self._weight_files.prefix, hooked=False)
             for callback in private.averagers(trainer):
                 private.averaged_module(callback).load_state_dict(self._module.state_dict())
-        if trainer.state.fn == "fit" and source.team.rank == 0:
+        if trainer.state.fn == "fit" and source.control.rank == 0:
             step = trainer.global_step
             log.info(
-                f"Took only weights from {source.team.name}: training starts at step {step} with a fresh optimizer"
+                f"Took only weights from {source.control.name}: training starts at step {step} with a fresh optimizer"
             )
 
     def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         with self._step() as source:
             weights = checkpoint["state_dict"]
             match = self._load(weights, strict, None, hooked=True)
-            self._names = source.team.from_root(lambda: followed(self._original, weights, match))
+            self._names = source.control.from_root(lambda: followed(self._original, weights, match))
             self._original = {}
 
     def _load(self, weights: Any, strict: bool, prefix: str | None, hooked: bool) -> Any:
@@ -191,14 +191,14 @@ class Restorer:
     def restore_training_state(self, connector: private.Connector, restore: Callable[[], None]) -> None:
         if connector.loaded:
             with self._step():
-                if self.continuity is not None and self._module.trainer.state.fn == "fit":
-                    self.continuity.resume(connector.loaded, restore)
+                if self.resume_state is not None and self._module.trainer.state.fn == "fit":
+                    self.resume_state.resume(connector.loaded, restore)
                 else:
                     restore()
 
     def load_optimizers(self, checkpoint: dict[str, Any]) -> None:
         with self._step() as source:
-            if source.team.from_root(lambda: not checkpoint["optimizer_states"]):  # emptied by a hook, on purpose
+            if source.control.from_root(lambda: not checkpoint["optimizer_states"]):  # emptied by a hook, on purpose
                 return
             optimizers = self._strategy.optimizers
             load = OptimizerLoad(source, checkpoint, self._names, self._module, optimizers)
@@ -208,7 +208,7 @@ class Restorer:
             schedules = checkpoint.setdefault("lr_schedulers", [])
             for index, config in enumerate(self._strategy.lr_scheduler_configs[: len(schedules)]):
                 schedules[index] = reordered(schedules[index], pairs.get(id(config.scheduler.optimizer), []))
-            if "optimizer_states_by_name" not in entry.entry_of(checkpoint):
+            if "optimizer_states_by_name" not in metadata.metadata_of(checkpoint):
                 order.remember(self._module, self._names.values())
 
     def finish(self) -> None:
@@ -224,10 +224,10 @@ class Restorer:
         self._source, self._original = None, {}
 
     @contextlib.contextmanager
-    def _step(self) -> Iterator[Source]:
+    def _step(self) -> Iterator[LoadSession]:
         if self._source is None:
             raise CheckpointError("no checkpoint is open: the dict must come from this strategy's load_checkpoint")
-        with self._source.team.together():
+        with self._source.control.together():
             yield self._source
 
 
@@ -236,7 +236,7 @@ def _bulk(checkpoint: Mapping[str, Any]) -> Iterator[Tensor]:
         for key, value in (checkpoint.get(section) or {}).items():
             if isinstance(value, Tensor) and not str(key).endswith("_extra_state"):
                 yield value
-    yield from state_tensors(entry.optimizer_states(checkpoint))
+    yield from state_tensors(metadata.optimizer_states(checkpoint))
 
 
 def _with_cutting_copies(hook: Callable[[Any], None], checkpoint: Any) -> None:
@@ -251,7 +251,9 @@ class _CuttingCopies(TorchFunctionMode):
         if func is Tensor.copy_ and len(args) > 1 and isinstance(args[0], DTensor):
             target, value = args[:2]
             if isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == target.shape:
-                passing = isinstance(value, Lazy) and origin_of(value)  # not kept, so only one is held at a time
+                passing = isinstance(value, DeferredTensor) and source_of(
+                    value
+                )  # not kept, so only one is held at a time
                 copy_share(target, value.fetch(value.origin) if passing else value)  # type: ignore[attr-defined]
                 return target
         return func(*args, **(kwargs or {}))

@@ -10,20 +10,20 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_tp_ckpt._base.errors import explain
-from lightning_tp_ckpt._base.news import log
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.workers import Workers
+from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint.manifest import SaveManifest
+from lightning_tp_ckpt._checkpoint.optimizers import group_names
+from lightning_tp_ckpt._checkpoint.save import assemble, report, save_control, torch_session
+from lightning_tp_ckpt._checkpoint.save_session import SaveSession
+from lightning_tp_ckpt._checkpoint.sharded_save import save_sharded
 from lightning_tp_ckpt._formats import outputs
 from lightning_tp_ckpt._formats.files import Location, is_path, label, resolve
-from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._lightning import checkpoint_search, patches
 from lightning_tp_ckpt._lightning.restoring import with_progress
 from lightning_tp_ckpt._parallel.mesh import sizes_of
-from lightning_tp_ckpt._state import entry
-from lightning_tp_ckpt._state.contents import Contents
-from lightning_tp_ckpt._state.optimizers import group_names
-from lightning_tp_ckpt._state.save import assemble, report, saving_team, torch_sink
-from lightning_tp_ckpt._state.sharded import save_sharded
-from lightning_tp_ckpt._state.sink import Sink
 
 
 class Saver:
@@ -42,45 +42,45 @@ class Saver:
         if self._in_background:
             self._worker = Workers(1)
             stack.callback(self._retire)
-            for callback in private.model_checkpoints(self._trainer):
-                stack.enter_context(private.wrapped(callback, "file_exists", self._exists))
-                stack.enter_context(private.wrap_link(callback, self._link))
+            for callback in checkpoint_search.model_checkpoints(self._trainer):
+                stack.enter_context(patches.wrapped(callback, "file_exists", self._exists))
+                stack.enter_context(checkpoint_search.wrap_link(callback, self._link))
 
     def dump(self, dump: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Builds the checkpoint dict, so that a hook that fails on one rank fails on all."""
-        team = saving_team("a checkpoint", self._options)
-        with team.together():
-            assemble(team, None, self._strategy.node_rank)
+        control = save_control("a checkpoint", self._options)
+        with control.together():
+            assemble(control, None, self._strategy.node_rank)
             checkpoint = dump()
         return checkpoint
 
     def save(self, checkpoint: dict[str, Any], location: Location) -> None:
         started, trainer, module = time.perf_counter(), self._trainer, self._strategy.lightning_module
-        team = saving_team(location, self._options)
-        with team.together():
+        control = save_control(location, self._options)
+        with control.together():
             choices = self._may_run_behind(location), self._follows_at_once(location)
             setting = (with_progress(self._options, trainer), *choices)
-            options, behind, may_queue = assemble(team, setting, self._strategy.node_rank)
+            options, behind, may_queue = assemble(control, setting, self._strategy.node_rank)
             if not (behind and may_queue):
                 self.wait()
-            if (continuity := self._strategy._restorer.continuity) is not None and "optimizer_states" in checkpoint:
+            if (resume_state := self._strategy._restorer.resume_state) is not None and "optimizer_states" in checkpoint:
                 streams: list[Any] = []
-                team.share(continuity.record(), lambda rows: streams.extend(filter(None, rows)))
+                control.share(resume_state.record(), lambda rows: streams.extend(filter(None, rows)))
                 checkpoint = checkpoint | {
-                    entry.KEY: {"mesh": sizes_of(self._strategy.device_mesh), "streams": streams}
+                    metadata.KEY: {"mesh": sizes_of(self._strategy.device_mesh), "streams": streams}
                 }
-            contents = Contents(team, checkpoint, module, group_names(module, self._strategy.optimizers))
+            contents = SaveManifest(control, checkpoint, module, group_names(module, self._strategy.optimizers))
             if self._sharded:
-                written = save_sharded(team, location, contents, options)
+                written = save_sharded(control, location, contents, options)
             elif behind:
-                sink = torch_sink(team, location, contents, self._options, snapshot=True)
+                session = torch_session(control, location, contents, self._options, snapshot=True)
             else:
-                written = torch_sink(team, location, contents, options).write()
+                written = torch_session(control, location, contents, options).write()
         if behind and self._worker is not None:
-            write = self._worker.submit(lambda: _write(sink, started))
-            self._writes.append((team.name, trainer.global_step, write))
+            write = self._worker.submit(lambda: _write(session, started))
+            self._writes.append((control.name, trainer.global_step, write))
         else:
-            report(team, written, started)
+            report(control, written, started)
 
     def wait(self) -> None:
         """Waits for the background writes, and raises the first one's error."""
@@ -99,7 +99,7 @@ class Saver:
 
     def _follows_at_once(self, location: Location) -> bool:
         """ModelCheckpoint saves "last" straight after the step's other file, which must not make it wait for that."""
-        is_last = any(label(location) == c.last_model_path for c in private.model_checkpoints(self._trainer))
+        is_last = any(label(location) == c.last_model_path for c in checkpoint_search.model_checkpoints(self._trainer))
         return is_last and [step for _, step, _ in self._writes] == [self._trainer.global_step]
 
     def _after_writes(self, what: str, action: Callable[[], None]) -> None:
@@ -129,8 +129,8 @@ class Saver:
             worker.close(self._options.io_timeout.total_seconds())
 
 
-def _write(sink: Sink, started: float) -> None:
-    team = sink.team
-    with team.together():
-        written = sink.write()
-    report(team, written, started)
+def _write(session: SaveSession, started: float) -> None:
+    control = session.control
+    with control.together():
+        written = session.write()
+    report(control, written, started)

@@ -13,14 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.errors import CheckpointError, some
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
-from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._checkpoint import order
+from lightning_tp_ckpt._lightning import patches, private
 from lightning_tp_ckpt._parallel import meta, randomness, replicas
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, group_of
 from lightning_tp_ckpt._parallel.ties import keeping_ties
 from lightning_tp_ckpt._parallel.tp_plan import Plan, apply_where_matched, require_matched
-from lightning_tp_ckpt._state import order
 
 _SHARDED = "_tp_ckpt_sharded"
 
@@ -47,7 +47,7 @@ class Sharding:
         def configure_model() -> None:
             self._shard()
 
-        return private.replaced(self._module, "configure_model", configure_model)
+        return patches.replaced(self._module, "configure_model", configure_model)
 
     def _shard(self) -> None:
         if self._done:
@@ -131,6 +131,6 @@ def _refuse_shared(stages: list[set[str]], ties: Iterable[list[str]]) -> None:
     for names in groups:
         if sum(1 for held in stages if held.intersection(names)) > 1:
             raise ValueError(
-                f"{some(names, separator=' and ')}: one trainable weight is on several pipeline stages, whose copies "
-                "would drift apart. Untie it, freeze it, or keep it on one stage."
+                f"{format_list(names, separator=' and ')}: one trainable weight is on several pipeline stages, "
+                "whose copies would drift apart. Untie it, freeze it, or keep it on one stage."
             )

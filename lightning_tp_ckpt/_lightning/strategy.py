@@ -20,20 +20,20 @@ from typing_extensions import override
 
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
-from lightning_tp_ckpt._engine.team import collective_timeout
+from lightning_tp_ckpt._checkpoint.arguments import check_preprocess
+from lightning_tp_ckpt._checkpoint.manifest import plain_state_dict
+from lightning_tp_ckpt._comm.control import collective_timeout
 from lightning_tp_ckpt._lightning import metrics, other_package, private
-from lightning_tp_ckpt._lightning.continuity import Continuity, stream_number
+from lightning_tp_ckpt._lightning.grad_sync import GradSync
 from lightning_tp_ckpt._lightning.restoring import Restorer, WeightFiles, note_weights
+from lightning_tp_ckpt._lightning.resume_state import ResumeState, stream_number
 from lightning_tp_ckpt._lightning.saving import Saver
 from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
-from lightning_tp_ckpt._lightning.stepping import Stepping
 from lightning_tp_ckpt._parallel import randomness
 from lightning_tp_ckpt._parallel.gradients import Gradients
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, group_of, sizes_of
-from lightning_tp_ckpt._parallel.replicas import Lockstep
+from lightning_tp_ckpt._parallel.replicas import BatchSync
 from lightning_tp_ckpt._parallel.tp_plan import check_plan
-from lightning_tp_ckpt._state.arguments import check_preprocess
-from lightning_tp_ckpt._state.contents import plain_state_dict
 
 _NAME = "tensor_parallel"
 
@@ -145,15 +145,15 @@ class TensorParallelStrategy(ModelParallelStrategy):
         private.give_mesh(module, mesh)
         if (group := group_of(mesh, TENSOR)) is not None:
             randomness.follow_first(group, device)
-        self._lockstep = Lockstep(mesh, device)
-        self._stepping = Stepping(Gradients(mesh, device))
+        self._batch_sync = BatchSync(mesh, device)
+        self._grad_sync = GradSync(Gradients(mesh, device))
         self._sharding = Sharding(module.trainer, mesh, self._tp_plan)
         self._until_sharded = self._run.enter_context(contextlib.ExitStack())
         self._until_sharded.enter_context(self._sharding.intercept())
         self._run.enter_context(private.wrap_sampler_choice(module.trainer, self._needs_distributed_sampler))
         if module.trainer.state.fn == "fit":
-            self._restorer.continuity = Continuity(module.trainer, mesh)
-            self._restorer.continuity.watch(self._run)
+            self._restorer.resume_state = ResumeState(module.trainer, mesh)
+            self._restorer.resume_state.watch(self._run)
 
     def _needs_distributed_sampler(self, by_default: Callable[[Any], bool], loader: Any) -> bool:
         """Lightning's sampler always shuffles, so one replica keeps its own, and the order of a single device.
@@ -179,7 +179,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         metrics.watch(self._module, self.device_mesh, self._run)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
-            self._stepping.watch(self.precision_plugin, self._run)
+            self._grad_sync.watch(self.precision_plugin, self._run)
         self.setup_precision_plugin()
 
     @override
@@ -199,36 +199,36 @@ class TensorParallelStrategy(ModelParallelStrategy):
     @override
     def on_train_start(self) -> None:
         note_weights(self._module)
-        if self._restorer.continuity is not None:
-            self._restorer.continuity.on_train_start()
+        if self._restorer.resume_state is not None:
+            self._restorer.resume_state.on_train_start()
 
     @override
     def on_train_end(self) -> None:
-        if self._restorer.continuity is not None:
-            self._restorer.continuity.on_train_end()
+        if self._restorer.resume_state is not None:
+            self._restorer.resume_state.on_train_end()
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        if self._restorer.continuity is not None:
-            self._restorer.continuity.on_dataloader()
+        if self._restorer.resume_state is not None:
+            self._restorer.resume_state.on_dataloader()
         return dataloader
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        return super().batch_to_device(self._lockstep(batch), device, dataloader_idx)
+        return super().batch_to_device(self._batch_sync(batch), device, dataloader_idx)
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:
-        self._stepping.after_backward([] if self._module.automatic_optimization else self.optimizers)
+        self._grad_sync.after_backward([] if self._module.automatic_optimization else self.optimizers)
 
     @override
     def block_backward_sync(self) -> Any:
-        return self._stepping.without_averaging()
+        return self._grad_sync.without_averaging()
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         step = super().optimizer_step
-        return self._stepping.step(optimizer, closure, lambda wrapped: step(optimizer, wrapped, model, **kwargs))
+        return self._grad_sync.step(optimizer, closure, lambda wrapped: step(optimizer, wrapped, model, **kwargs))
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_tp_ckpt._base import huggingface
+from lightning_tp_ckpt._convert import huggingface
 
 _GPT2 = {
     "wte": "embedding_rowwise",

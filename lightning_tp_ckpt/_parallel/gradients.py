@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._base.layout import local
 from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, Reach, group_of, sizes_of
 from lightning_tp_ckpt._parallel.replicas import in_buckets
+from lightning_tp_ckpt._sharding.layout import local
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:

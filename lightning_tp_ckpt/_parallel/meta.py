@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base import huggingface
-from lightning_tp_ckpt._base.boxes import Box
-from lightning_tp_ckpt._base.errors import CheckpointError, some
-from lightning_tp_ckpt._base.layout import allocate_like, copy_share, local, locate, pieces
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import flat_bytes
+from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._sharding.boxes import Box
+from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local, locate, pieces
 
 _UNSET_BYTE = 0xA5
 
@@ -44,7 +44,7 @@ def materialize(model: nn.Module, device: torch.device) -> None:
     ]
     if loose:
         raise CheckpointError(
-            f"these tensors are on the meta device, and neither parameters nor buffers: {some(loose)}\n"
+            f"these tensors are on the meta device, and neither parameters nor buffers: {format_list(loose)}\n"
             "Register them as buffers that reset_parameters() fills, or create them on a real device."
         )
     _blank.setdefault(model, set()).update(meta)
@@ -90,7 +90,7 @@ def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()
             _run_initialisers(model, group)
     if unset := [name for name, tensor in named_tensors(model).items() if name in tensors and _is_unset(tensor)]:
         raise CheckpointError(
-            f"these tensors were built on the meta device, and nothing gives them values: {some(unset)}\n"
+            f"these tensors were built on the meta device, and nothing gives them values: {format_list(unset)}\n"
             "Fill them in a reset_parameters() method of their module, or put them in the checkpoint."
         )
     _blank[model] -= tensors.keys()

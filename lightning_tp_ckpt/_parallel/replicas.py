@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.layout import local
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view, flat_bytes
-from lightning_tp_ckpt._base.news import log
 from lightning_tp_ckpt._parallel import randomness
 from lightning_tp_ckpt._parallel.mesh import PIPELINE, TENSOR, Reach, group_of
+from lightning_tp_ckpt._sharding.layout import local
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -97,7 +97,7 @@ class _Digest(pickle.Pickler):
         return crc32(self._rest.getbuffer(), self._value)
 
 
-class Lockstep:
+class BatchSync:
     """Gives the ranks of one replica the same batch, and those of one stage the same generators.
 
     They compare checksums, and send the real thing only when those differ.

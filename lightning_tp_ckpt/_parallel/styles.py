@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from lightning_tp_ckpt._base.layout import chunk, fused_placement, wrap
+from lightning_tp_ckpt._sharding.layout import chunk, fused_placement, wrap
 
 NAMES = (
     "colwise",

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
-from lightning_tp_ckpt._base.errors import some
+from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.names import unwrapped
 from lightning_tp_ckpt._parallel import styles
 from lightning_tp_ckpt._parallel.auto_plan import auto_plan, count_local_heads
@@ -44,7 +44,7 @@ def check_plan(plan: object) -> None:
 
 def require_matched(unmatched: list[str]) -> None:
     if unmatched:
-        raise ValueError(f"these tp_plan patterns match no module: {some(map(repr, unmatched))}")
+        raise ValueError(f"these tp_plan patterns match no module: {format_list(map(repr, unmatched))}")
 
 
 def apply_where_matched(root: nn.Module, mesh: DeviceMesh, plan: Plan, lenient: bool = False) -> list[str]:

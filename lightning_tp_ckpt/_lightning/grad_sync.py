@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._lightning import patches
 from lightning_tp_ckpt._parallel.gradients import Gradients, kernels_by_mesh, parameters_of
 
 
-class Stepping:
+class GradSync:
     """Gradients are averaged once per step, before anything looks at them."""
 
     def __init__(self, gradients: Gradients) -> None:
@@ -22,7 +22,7 @@ class Stepping:
 
     def watch(self, precision: Any, stack: contextlib.ExitStack) -> None:
         for name, clip in (("norm", self._gradients.clip_norm), ("value", self._gradients.clip_value)):
-            stack.enter_context(private.replaced(precision, f"clip_grad_by_{name}", self._clipping(clip)))
+            stack.enter_context(patches.replaced(precision, f"clip_grad_by_{name}", self._clipping(clip)))
 
     def after_backward(self, manual_optimizers: list[Optimizer]) -> None:
         """Under manual optimization the user may read gradients at any time, so they are averaged as DDP would."""

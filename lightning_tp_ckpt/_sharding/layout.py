@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from lightning_tp_ckpt._base.boxes import Box, Shape, row_major
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import Arena, allocate
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, row_major
 
 
 class Cut(NamedTuple):

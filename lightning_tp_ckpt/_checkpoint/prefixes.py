@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from lightning_tp_ckpt._base.errors import CheckpointError, some
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.names import unwrapped
 
 _MOST_CANDIDATES = 64
@@ -65,7 +65,8 @@ def choose_shift(names: Mapping[str, str], model_keys: Collection[str], fit: Cal
     winners = [shift for shift, value in fits.items() if value == best]
     if len(winners) > 1:
         raise CheckpointError(
-            f"the prefix is ambiguous: its keys fit this model equally well by {some(winners, separator=' or by ')}\n"
+            f"the prefix is ambiguous: its keys fit this model equally well "
+            f"by {format_list(winners, separator=' or by ')}\n"
             "Choose with prefix=, or rename the keys in preprocess_fn."
         )
     return winners[0]

@@ -9,11 +9,11 @@ KEY = "lightning_tp_ckpt"
 FORMAT_VERSION = 1
 
 
-def new_entry(**fields: Any) -> dict[str, Any]:
+def new_metadata(**fields: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **fields}
 
 
-def entry_of(checkpoint: Any) -> dict[str, Any]:
+def metadata_of(checkpoint: Any) -> dict[str, Any]:
     """The entry, or an empty one if another program wrote the checkpoint."""
     entry = checkpoint.get(KEY) if isinstance(checkpoint, Mapping) else None
     if entry is None:
@@ -31,7 +31,7 @@ def optimizer_states(checkpoint: Any) -> list[dict[str, Any]] | None:
     """The optimizers' state dicts, wherever the checkpoint has them."""
     if not isinstance(checkpoint, Mapping):
         return None
-    states = checkpoint.get("optimizer_states", entry_of(checkpoint).get("optimizer_states_by_name"))
+    states = checkpoint.get("optimizer_states", metadata_of(checkpoint).get("optimizer_states_by_name"))
     return states if states is not None else _single(checkpoint, "optimizer", "optimizer_state_dict")
 
 

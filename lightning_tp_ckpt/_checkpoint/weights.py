@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.errors import CheckpointError, some
-from lightning_tp_ckpt._base.layout import copy_share, local
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import identity
 from lightning_tp_ckpt._base.names import PlainNames
-from lightning_tp_ckpt._base.news import log
 from lightning_tp_ckpt._base.trees import map_tensors
-from lightning_tp_ckpt._formats.lazy import Lazy, origin_of, real
+from lightning_tp_ckpt._checkpoint.load_session import LoadSession, ReadItem
+from lightning_tp_ckpt._checkpoint.matching import Entry, Match, Matcher
+from lightning_tp_ckpt._deferred.sources import TensorSource
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, real, source_of
 from lightning_tp_ckpt._formats.opening import require_weights, same_values
-from lightning_tp_ckpt._formats.origins import Origin
 from lightning_tp_ckpt._parallel import meta
-from lightning_tp_ckpt._state.matching import Entry, Match, Matcher
-from lightning_tp_ckpt._state.source import Source, Want
+from lightning_tp_ckpt._sharding.layout import copy_share, local
 
 Preprocess = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -40,7 +40,7 @@ def preprocessed(tree: Any, preprocess_fn: Preprocess | None) -> dict[str, Any]:
 class WeightLoad:
     """In three steps, so that a caller can check more, and fill more, in between: `check`, `wants`, `finish`."""
 
-    def __init__(self, source: Source, model: nn.Module, device: torch.device | None = None) -> None:
+    def __init__(self, source: LoadSession, model: nn.Module, device: torch.device | None = None) -> None:
         self._source, self._model, self._device = source, model, device
         self._plain = PlainNames(model)
         self._kept: dict[str, Tensor] = {}
@@ -52,7 +52,7 @@ class WeightLoad:
         self._targets = {name: self._state[key] for name, key in self._raw.items()}
         tensors = meta.named_tensors(self._model)
         if unbuilt := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
-            raise CheckpointError(f"{some(unbuilt)} have no shape yet\nRun a forward pass before loading.")
+            raise CheckpointError(f"{format_list(unbuilt)} have no shape yet\nRun a forward pass before loading.")
         self._live = {identity(local(tensor)): tensor for tensor in tensors.values() if tensor.layout == torch.strided}
         ties: dict[Hashable, str] = {}
         self._entries: dict[str, Entry] = {}
@@ -70,17 +70,19 @@ class WeightLoad:
 
     def check(self, weights: Any, *, strict: bool, prefix: str | None, training: bool, hooked: bool = False) -> Match:
         """Matches rank 0's `weights` with the model. If `hooked`, every rank has them, as its hook left them."""
-        team = self._source.team
+        control = self._source.control
         if hooked:
-            self._keep_own(weights, team.from_root(lambda: list(self._entries)))
-        self._stages = team.distinct((self._entries, list(self._kept)))[0]
+            self._keep_own(weights, control.from_root(lambda: list(self._entries)))
+        self._stages = control.distinct((self._entries, list(self._kept)))[0]
         extras: dict[str, Any] = {}
 
-        def decide() -> tuple[Match, dict[str, Origin]]:
+        def decide() -> tuple[Match, dict[str, TensorSource]]:
             entries = self._union()
             kept = {name for _, names in self._stages for name in names}
             if partly := [n for n in kept if any(n in held and n not in names for held, names in self._stages)]:
-                raise CheckpointError(f"on_load_checkpoint kept the model's own {some(partly)} on some ranks only")
+                raise CheckpointError(
+                    f"on_load_checkpoint kept the model's own {format_list(partly)} on some ranks only"
+                )
             reader = self._source.reader
             match = Matcher(weights, entries, kept, self._model).match(
                 prefix, strict, lambda a, b: same_values(reader, a, b)
@@ -90,25 +92,25 @@ class WeightLoad:
                 value = weights[key]
                 if entries[name].shape is None:
                     extras[name] = value
-                elif not isinstance(value, Lazy) and (isinstance(value, DTensor) or value.is_meta):
+                elif not isinstance(value, DeferredTensor) and (isinstance(value, DTensor) or value.is_meta):
                     raise CheckpointError(f"{key} is a meta tensor or a DTensor, and has no whole value to load")
                 else:
-                    aliased = not isinstance(value, Lazy) and identity(value) in self._live
+                    aliased = not isinstance(value, DeferredTensor) and identity(value) in self._live
                     places[name] = self._source.origin(value.clone() if aliased else value)
                     reader.name(places[name], key)
             if training:
                 self._refuse_ties_across_stages(places, entries)
-            _announce(match, team.name)
+            _announce(match, control.name)
             return match, places
 
-        match, self._places = team.from_root(decide)
+        match, self._places = control.from_root(decide)
         self._extras = {}
         if len(match.sources) > len(self._places):
             shared = self._source.publish(extras)
             self._extras = {name: map_tensors(value, real) for name, value in shared.items() if name in self._raw}
         return match
 
-    def wants(self) -> list[Want]:
+    def wants(self) -> list[ReadItem]:
         """Gives the model memory, initialises what the checkpoint lacks, and lists what it is to fill."""
         moved = any(tensor.is_meta for tensor in self._live.values())
         if moved:
@@ -122,7 +124,7 @@ class WeightLoad:
         supplied = [self._targets[name] for name in self._targets if self._kept.get(name, _OWN) is not _OWN]
         supplied += [self._targets[name] for name in names]
         self.filled = [self._live.get(identity(local(tensor)), tensor) for tensor in supplied]
-        meta.initialize(self._model, self._source.team.from_root(torch.initial_seed), self.filled)
+        meta.initialize(self._model, self._source.control.from_root(torch.initial_seed), self.filled)
         return [(self._places[name], self._targets[name]) for name in names]
 
     def finish(self) -> None:
@@ -145,7 +147,7 @@ class WeightLoad:
         root = set(on_root)
         for key, value in weights.items():
             name = self._plain(key) if isinstance(key, str) else key
-            if origin_of(value) or not isinstance(value, Tensor) or self._entries.get(name, Entry("")).shape is None:
+            if source_of(value) or not isinstance(value, Tensor) or self._entries.get(name, Entry("")).shape is None:
                 continue
             value, target = real(value), self._targets[name]
             if identity(local(value)) == identity(local(target)):
@@ -164,8 +166,8 @@ class WeightLoad:
                     )
         return union
 
-    def _refuse_ties_across_stages(self, places: dict[str, Origin], entries: dict[str, Entry]) -> None:
-        first: dict[Origin, str] = {}
+    def _refuse_ties_across_stages(self, places: dict[str, TensorSource], entries: dict[str, Entry]) -> None:
+        first: dict[TensorSource, str] = {}
         for name, origin in places.items():
             if entries[name].trainable and 0 not in origin.shape:
                 other = first.setdefault(origin, name)
@@ -181,7 +183,9 @@ def _announce(match: Match, name: str) -> None:
         log.info(f"The keys of {name} fit the model after {match.shift}")
     for title, keys in (("lacks", match.missing), ("has no place in the model for", match.unexpected)):
         if keys:
-            log.warning(f"{name} {title} {len(keys)} key{'s' * (len(keys) > 1)}, skipped as not strict: {some(keys)}")
+            log.warning(
+                f"{name} {title} {len(keys)} key{'s' * (len(keys) > 1)}, skipped as not strict: {format_list(keys)}"
+            )
 
 
 def _home_device(model: nn.Module) -> torch.device:

@@ -8,11 +8,11 @@ from typing import Any
 import lightning.pytorch as pl
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_tp_ckpt._base.news import log
-from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._lightning import patches, training_data
 from lightning_tp_ckpt._parallel import randomness
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, position, sizes_of
-from lightning_tp_ckpt._state import entry
 
 
 def stream_number(mesh: DeviceMesh) -> int:
@@ -20,11 +20,11 @@ def stream_number(mesh: DeviceMesh) -> int:
     return position(mesh, PIPELINE) * sizes_of(mesh)[DATA] + position(mesh, DATA)
 
 
-class Continuity:
+class ResumeState:
     def __init__(self, trainer: pl.Trainer, mesh: DeviceMesh) -> None:
         self._trainer, self._mesh = trainer, mesh
         self._device = trainer.strategy.root_device
-        self._data = private.TrainingData(trainer)
+        self._data = training_data.TrainingData(trainer)
         # Making an iterator draws from the global generator, and so does its first batch, to shuffle.
         self._at_iter: randomness.State | None = None
         self._at_first_batch: randomness.State | None = None
@@ -36,10 +36,10 @@ class Continuity:
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         loop = self._trainer.fit_loop
-        stack.enter_context(private.wrapped(loop, "setup_data", self._setup_data))
-        stack.enter_context(private.wrapped(loop.epoch_loop, "on_run_start", self._start_epoch))
+        stack.enter_context(patches.wrapped(loop, "setup_data", self._setup_data))
+        stack.enter_context(patches.wrapped(loop.epoch_loop, "on_run_start", self._start_epoch))
         for name in ("run", "increment_progress_to_evaluation_end"):
-            stack.enter_context(private.wrapped(loop.epoch_loop.val_loop, name, self._validate))
+            stack.enter_context(patches.wrapped(loop.epoch_loop.val_loop, name, self._validate))
         stack.enter_context(self._data.wrap_fetch(self._fetch))
 
     def record(self) -> dict[str, Any] | None:
@@ -61,7 +61,7 @@ class Continuity:
 
     def resume(self, checkpoint: dict[str, Any], restore: Callable[[], None]) -> None:
         """Surrounds Lightning's `restore`, which would give every replica rank 0's place in the data."""
-        ours, loop = entry.entry_of(checkpoint), checkpoint.get("loops", {}).get("fit_loop")
+        ours, loop = metadata.metadata_of(checkpoint), checkpoint.get("loops", {}).get("fit_loop")
         if loop is None or not ours.get("streams"):
             if "global_step" not in checkpoint:
                 self._say("The checkpoint has no loop state: its optimizer is restored, and training starts at step 0")
@@ -72,7 +72,7 @@ class Continuity:
         starts_afresh = _straighten(loop, mid_epoch=self._resumed["epoch_random"] is not None)
         restore()
         if starts_afresh:
-            private.forget_restart(self._trainer.fit_loop, inner_loops=True)
+            training_data.forget_restart(self._trainer.fit_loop, inner_loops=True)
 
     def _own_stream(self, streams: list[dict[str, Any]], saved: dict[str, int]) -> dict[str, Any]:
         now, number = sizes_of(self._mesh), stream_number(self._mesh)
@@ -142,7 +142,7 @@ class Continuity:
         if resumed is not None and resumed["epoch_random"] is not None:
             self._continue_epoch(resumed, fetcher)
             start(fetcher)
-            private.forget_restart(self._trainer.fit_loop)  # or plateau schedulers would miss this epoch
+            training_data.forget_restart(self._trainer.fit_loop)  # or plateau schedulers would miss this epoch
         else:
             if resumed is not None:
                 self._load_finished(resumed["loaders"])

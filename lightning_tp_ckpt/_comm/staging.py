@@ -26,7 +26,7 @@ class Tuning(NamedTuple):
     stages: int
     threads: int
     lead: int
-    """For how many buckets a rank posts its receives before the hub is ready. NCCL's timeout would run meanwhile."""
+    """For how many buckets a rank posts its receives before the I/O rank is ready. None under NCCL's timeout."""
 
 
 def tune(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool, loading: bool) -> Tuning:
@@ -41,7 +41,7 @@ def tune(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: boo
     return Tuning(min(most, buffer_bytes // (3 * stages + 1)), stages, 1 if ordered else threads, lead)
 
 
-class Stage:
+class StagingBuffer:
     """One bucket's worth of buffers, reused for bucket after bucket.
 
     `host` faces the file and `wire` the network. With gloo they are one buffer. With NCCL `host` is pinned, and

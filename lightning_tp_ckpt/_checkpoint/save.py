@@ -11,19 +11,19 @@ import lightning
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._base import huggingface
+from lightning_tp_ckpt._base.logs import at_rate, log
 from lightning_tp_ckpt._base.names import as_prefix
-from lightning_tp_ckpt._base.news import at_rate, log
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration
-from lightning_tp_ckpt._engine.team import Team, collective_timeout
+from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint.arguments import unwrap
+from lightning_tp_ckpt._checkpoint.manifest import SaveManifest
+from lightning_tp_ckpt._checkpoint.optimizers import group_names
+from lightning_tp_ckpt._checkpoint.save_session import SaveSession
+from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout
+from lightning_tp_ckpt._convert import huggingface
 from lightning_tp_ckpt._formats.files import Location, label
 from lightning_tp_ckpt._formats.torch_writer import TorchWriter, frame
 from lightning_tp_ckpt._formats.weights_writer import FolderWriter, SafetensorsWriter, cut_prefix
-from lightning_tp_ckpt._state import entry
-from lightning_tp_ckpt._state.arguments import unwrap
-from lightning_tp_ckpt._state.contents import Contents
-from lightning_tp_ckpt._state.optimizers import group_names
-from lightning_tp_ckpt._state.sink import Sink
 
 Format = Literal["torch", "safetensors", "huggingface"]
 
@@ -63,23 +63,23 @@ def save_checkpoint(
     location: Any = file
     has_training_state = optimizer is not None or lr_scheduler is not None
     started = time.perf_counter()
-    team = saving_team(location, options)
-    with team.together():
-        options, format = assemble(team, (options, format or format_for(location, has_training_state)))
+    control = save_control(location, options)
+    with control.together():
+        options, format = assemble(control, (options, format or format_for(location, has_training_state)))
         if format == "torch" or not has_training_state:
             optimizers = [] if optimizer is None else [optimizer]
             checkpoint = _checkpoint(model, optimizers, lr_scheduler, epoch)
-            contents = Contents(team, checkpoint, model, group_names(model, optimizers))
-            if team.rank == 0:
-                _cut(contents.tree, prefix)
+            manifest = SaveManifest(control, checkpoint, model, group_names(model, optimizers))
+            if control.rank == 0:
+                _cut(manifest.tree, prefix)
             if format == "torch":
-                written = torch_sink(team, location, contents, options).write()
+                written = torch_session(control, location, manifest, options).write()
             else:
-                config = _config(model, prefix) if format == "huggingface" and team.rank == 0 else None
-                written = _weights_sink(team, location, contents, options, format, config).write()
+                config = _config(model, prefix) if format == "huggingface" and control.rank == 0 else None
+                written = _weights_session(control, location, manifest, options, format, config).write()
     if format != "torch" and has_training_state:  # raised only now, since the format may be rank 0's choice
         raise ValueError(f'the {format} format holds weights alone; pass no optimizer or scheduler, or format="torch"')
-    return report(team, written, started)
+    return report(control, written, started)
 
 
 def format_for(location: Any, has_training_state: bool = False) -> Format:
@@ -92,45 +92,52 @@ def format_for(location: Any, has_training_state: bool = False) -> Format:
     return "huggingface" if is_folder else "torch"
 
 
-def saving_team(location: Location, options: Options) -> Team:
-    team = Team("save", label(location), options.io_timeout)
-    team.outcome = "nothing was saved, and any earlier file is unchanged"
-    return team
+def save_control(location: Location, options: Options) -> ControlGroup:
+    control = ControlGroup("save", label(location), options.io_timeout)
+    control.outcome = "nothing was saved, and any earlier file is unchanged"
+    return control
 
 
-def assemble(team: Team, setting: Any, node: Hashable = None) -> Any:
+def assemble(control: ControlGroup, setting: Any, node: Hashable = None) -> Any:
     """A rank that is missing from a save is a mistake in the script, so it is not waited for as a slow disk is."""
-    within = min(collective_timeout(), team.patience) if team.size > 1 else None
-    return team.assemble(setting, within, node)
+    within = min(collective_timeout(), control.patience) if control.size > 1 else None
+    return control.assemble(setting, within, node)
 
 
-def report(team: Team, written: int, started: float) -> SaveReport:
+def report(control: ControlGroup, written: int, started: float) -> SaveReport:
     seconds = time.perf_counter() - started
-    if team.rank == 0:
-        log.info(f"Saved {team.name}: {at_rate(written, seconds)}")
+    if control.rank == 0:
+        log.info(f"Saved {control.name}: {at_rate(written, seconds)}")
     return SaveReport(written, seconds)
 
 
-def torch_sink(team: Team, location: Location, contents: Contents, options: Options, snapshot: bool = False) -> Sink:
+def torch_session(
+    control: ControlGroup, location: Location, manifest: SaveManifest, options: Options, snapshot: bool = False
+) -> SaveSession:
     def make_writer() -> Any:
-        pickled, slots = frame(contents.tree, contents.slot_for)
-        return TorchWriter(location, pickled, slots), slots
+        pickled, items = frame(manifest.tree, manifest.item_for)
+        return TorchWriter(location, pickled, items), items
 
-    return Sink(team, make_writer, contents.tensors, options, snapshot)
+    return SaveSession(control, make_writer, manifest.tensors, options, snapshot)
 
 
-def _weights_sink(
-    team: Team, location: Location, contents: Contents, options: Options, format: Format, config: bytes | None
-) -> Sink:
+def _weights_session(
+    control: ControlGroup,
+    location: Location,
+    manifest: SaveManifest,
+    options: Options,
+    format: Format,
+    config: bytes | None,
+) -> SaveSession:
     def make_writer() -> Any:
-        state = contents.tree["state_dict"]
-        slots = {key: contents.slot_for(value) if isinstance(value, Tensor) else value for key, value in state.items()}
+        state = manifest.tree["state_dict"]
+        items = {key: manifest.item_for(value) if isinstance(value, Tensor) else value for key, value in state.items()}
         writer = (
-            FolderWriter(location, slots, config) if format == "huggingface" else SafetensorsWriter(location, slots)
+            FolderWriter(location, items, config) if format == "huggingface" else SafetensorsWriter(location, items)
         )
-        return writer, writer.slots
+        return writer, writer.items
 
-    return Sink(team, make_writer, contents.tensors, options, snapshot=False)
+    return SaveSession(control, make_writer, manifest.tensors, options, snapshot=False)
 
 
 def _checkpoint(model: nn.Module, optimizers: list[Optimizer], lr_scheduler: Any, epoch: int | None) -> dict[str, Any]:
@@ -147,7 +154,7 @@ def _checkpoint(model: nn.Module, optimizers: list[Optimizer], lr_scheduler: Any
 def _cut(tree: dict[str, Any], prefix: str) -> None:
     if prefix:
         tree["state_dict"] = cut_prefix(tree["state_dict"], prefix)
-        names = tree[entry.KEY]["optimizer_param_names"]
+        names = tree[metadata.KEY]["optimizer_param_names"]
         names[:] = [[name.removeprefix(prefix) for name in optimizer] for optimizer in names]
 
 

@@ -9,22 +9,22 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItemType
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.boxes import Box
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
-from lightning_tp_ckpt._base.layout import local, locate, pieces
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import tensors_in
-from lightning_tp_ckpt._engine.team import Team
+from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint.manifest import SaveManifest, by_name
+from lightning_tp_ckpt._checkpoint.save import torch_session
+from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._formats import outputs
 from lightning_tp_ckpt._formats.files import Location, is_local, resolve
-from lightning_tp_ckpt._formats.sharded_index import REST
-from lightning_tp_ckpt._formats.writer import Slot
-from lightning_tp_ckpt._state import entry
-from lightning_tp_ckpt._state.contents import Contents, by_name
-from lightning_tp_ckpt._state.save import torch_sink
+from lightning_tp_ckpt._formats.sharded_folder import REST
+from lightning_tp_ckpt._formats.writer import WriteItem
+from lightning_tp_ckpt._sharding.boxes import Box
+from lightning_tp_ckpt._sharding.layout import local, locate, pieces
 
 
 class _Planner(dcp.DefaultSavePlanner):
@@ -38,8 +38,8 @@ class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         items = []
         for name, value in self.state_dict.items():
-            if not isinstance(value, Slot):
-                items += [WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)] * self.is_coordinator
+            if not isinstance(value, WriteItem):
+                items += [dcp.WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)] * self.is_coordinator
             elif value.name in self._tensors and (place := locate(self._tensors[value.name])) is not None:
                 share = local(self._tensors[value.name])
                 for box, start in pieces(*place) if value.nbytes else [(Box.whole(value.shape), ())]:
@@ -47,7 +47,7 @@ class _Planner(dcp.DefaultSavePlanner):
                     self._data[index] = Box(start, box.size).of(share) if value.nbytes else share.new_empty(value.shape)
                     chunk = ChunkStorageMetadata(torch.Size(box.start), torch.Size(box.size))
                     data = TensorWriteData(chunk, TensorProperties(dtype=value.dtype), torch.Size(value.shape))
-                    items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+                    items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         self.plan = SavePlan(items, planner_data=self.mappings)
         return self.plan
 
@@ -55,16 +55,16 @@ class _Planner(dcp.DefaultSavePlanner):
         return self._data[index].contiguous() if index in self._data else self.state_dict[index.fqn]
 
 
-def save_sharded(team: Team, location: Location, contents: Contents, options: Options) -> int:
+def save_sharded(control: ControlGroup, location: Location, manifest: SaveManifest, options: Options) -> int:
     """Fills a temporary folder, and puts it in the target's place once it is complete."""
-    tree = contents.tree
+    tree = manifest.tree
 
     def begin() -> tuple[str, dict[str, Any]]:
-        ours = tree[entry.KEY]
+        ours = tree[metadata.KEY]
         states = tree.pop("optimizer_states", None) or ours.pop("optimizer_states_by_name", [])
         named = map(by_name, states, ours["optimizer_param_names"])
         state = {"state_dict": tree.pop("state_dict"), **{f"optimizer_{i}": s for i, s in enumerate(named)}}
-        state = _with_slots(state, contents)
+        state = _with_items(state, manifest)
         filesystem, path = outputs.resolve_target(location)
         temporary = outputs.make_room(filesystem, path)
         filesystem.makedirs(temporary)
@@ -76,37 +76,39 @@ def save_sharded(team: Team, location: Location, contents: Contents, options: Op
         outputs.replace(filesystem, temporary, outputs.resolve_target(location)[1])
         return size
 
-    folder, state = team.from_root(begin)
+    folder, state = control.from_root(begin)
     filesystem, temporary = resolve(folder)
     try:
         if not filesystem.exists(posixpath.join(temporary, REST)):
             raise CheckpointError(
                 "a sharded folder needs storage that all ranks share\nUse save_distributed_checkpoint=False."
             )
-        team.agree()
+        control.agree()
         writer = dcp.FileSystemWriter(folder) if is_local(filesystem) else FsspecWriter(folder, sync_files=False)
         try:
-            planner = _Planner(contents.tensors)
-            dcp.save(state, storage_writer=writer, planner=planner, process_group=team.group, no_dist=team.size == 1)
+            planner = _Planner(manifest.tensors)
+            dcp.save(
+                state, storage_writer=writer, planner=planner, process_group=control.group, no_dist=control.size == 1
+            )
         except dcp.CheckpointException as error:  # not an Exception
             raise CheckpointError(explain(next(iter(error.failures.values()))[0])) from error
-        torch_sink(team, f"{folder}/{REST}", contents, options).write()
-        return team.from_root(commit)
+        torch_session(control, f"{folder}/{REST}", manifest, options).write()
+        return control.from_root(commit)
     except BaseException:
-        if team.rank == 0:
+        if control.rank == 0:
             outputs.remove(filesystem, temporary)
         raise
 
 
-def _with_slots(node: Any, contents: Contents) -> Any:
+def _with_items(node: Any, manifest: SaveManifest) -> Any:
     """Slots for the tensors that torch's flat layout can name. Any others are stored inside their object."""
     if isinstance(node, dict) and node:
-        return {key: _with_slots(value, contents) for key, value in node.items()}
+        return {key: _with_items(value, manifest) for key, value in node.items()}
     if isinstance(node, list) and any(isinstance(item, dict) for item in node):
-        return [_with_slots(item, contents) for item in node]
+        return [_with_items(item, manifest) for item in node]
     if isinstance(node, Tensor) and node.layout == torch.strided:
-        return contents.slot_for(node)
+        return manifest.item_for(node)
     nested = [tensor for _, tensor in tensors_in(node) if isinstance(tensor, DTensor)]
-    if nested or (isinstance(node, list | tuple) and any(isinstance(item, Slot) for item in node)):
+    if nested or (isinstance(node, list | tuple) and any(isinstance(item, WriteItem) for item in node)):
         raise CheckpointError("a sharded folder cannot hold shards in a list\nUse save_distributed_checkpoint=False.")
     return node

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_tp_ckpt._base.boxes import Box, Shape
+from lightning_tp_ckpt._sharding.boxes import Box, Shape
 
 # Limits on what an index may ask of us. Real models stay orders of magnitude below them.
 MAX_TENSORS = 1_000_000
@@ -24,7 +24,7 @@ class Blob(NamedTuple):
     deflated_size: int | None = None
 
 
-class Stored(NamedTuple):
+class FileTensor(NamedTuple):
     """A strided view of a blob. `offset` counts bytes, `stride` elements."""
 
     blob: Blob
@@ -34,15 +34,15 @@ class Stored(NamedTuple):
     dtype: torch.dtype
 
 
-class Mosaic(NamedTuple):
+class ChunkedTensor(NamedTuple):
     """A tensor that was saved in pieces."""
 
-    tiles: tuple[tuple[Box, Stored], ...]
+    tiles: tuple[tuple[Box, FileTensor], ...]
     shape: Shape
     dtype: torch.dtype
 
 
-class Held(NamedTuple):
+class InMemoryTensor(NamedTuple):
     """A tensor in rank 0's memory, such as the result of a hook."""
 
     number: int
@@ -50,29 +50,29 @@ class Held(NamedTuple):
     dtype: torch.dtype
 
 
-Origin = Stored | Mosaic | Held
+TensorSource = FileTensor | ChunkedTensor | InMemoryTensor
 
 
-def nbytes(origin: Origin) -> int:
+def nbytes(origin: TensorSource) -> int:
     return math.prod(origin.shape) * origin.dtype.itemsize
 
 
-def stored_parts(origin: Origin) -> list[Stored]:
-    if isinstance(origin, Mosaic):
+def stored_parts(origin: TensorSource) -> list[FileTensor]:
+    if isinstance(origin, ChunkedTensor):
         return [stored for _, stored in origin.tiles]
-    return [origin] if isinstance(origin, Stored) else []
+    return [origin] if isinstance(origin, FileTensor) else []
 
 
-def position(origin: Origin) -> tuple[int, int]:
+def position(origin: TensorSource) -> tuple[int, int]:
     """A sort key that gives file order."""
-    if isinstance(origin, Held):
+    if isinstance(origin, InMemoryTensor):
         return -1, origin.number
     return min(((part.blob.file, part.blob.start + part.offset) for part in stored_parts(origin)), default=(0, 0))
 
 
-def storage_order(origin: Origin) -> Shape | None:
+def storage_order(origin: TensorSource) -> Shape | None:
     """The dims from outermost to innermost in the file, if that is not their usual order."""
-    if not isinstance(origin, Stored) or len(origin.shape) < 2:
+    if not isinstance(origin, FileTensor) or len(origin.shape) < 2:
         return None
     steps = [step for step, size in zip(origin.stride, origin.shape, strict=True) if size > 1]
     if steps == sorted(steps, reverse=True):
@@ -80,8 +80,8 @@ def storage_order(origin: Origin) -> Shape | None:
     return tuple(sorted(range(len(origin.shape)), key=lambda dim: -origin.stride[dim]))
 
 
-def permuted(origin: Origin, order: Shape | None) -> Origin:
+def permuted(origin: TensorSource, order: Shape | None) -> TensorSource:
     if order is None:
         return origin
-    assert isinstance(origin, Stored)
+    assert isinstance(origin, FileTensor)
     return origin._replace(shape=tuple(origin.shape[d] for d in order), stride=tuple(origin.stride[d] for d in order))

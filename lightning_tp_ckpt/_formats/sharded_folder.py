@@ -12,13 +12,13 @@ import torch
 from torch.distributed.checkpoint import metadata as records
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from lightning_tp_ckpt._base.boxes import Box
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._deferred.sources import MAX_PICKLE_BYTES, ChunkedTensor, FileTensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
 from lightning_tp_ckpt._formats.files import File, Window
-from lightning_tp_ckpt._formats.lazy import Lazy, origin_of
-from lightning_tp_ckpt._formats.origins import MAX_PICKLE_BYTES, Mosaic, Stored
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.torch_index import index_zip
+from lightning_tp_ckpt._sharding.boxes import Box
 
 METADATA = ".metadata"
 REST = "meta.pt"
@@ -47,7 +47,12 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise CheckpointError(f"its {METADATA} refers to {module}.{name}, which does not belong there")
 
 
-def index(open_member: Callable[[str], int], has_rest: bool, reader: Reader, weights_only: bool, verify: bool) -> Any:
+def recognises(names: list[str]) -> bool:
+    """Whether a folder with these files is a sharded folder."""
+    return METADATA in names
+
+
+def index(open_member: Callable[[str], int], names: list[str], reader: Reader, weights_only: bool, verify: bool) -> Any:
     """The folder as the dict that a single file would hold. `open_member` adds a file to the reader, by name."""
     file = reader.files[open_member(METADATA)]
     if file.size > MAX_PICKLE_BYTES:
@@ -77,30 +82,30 @@ def index(open_member: Callable[[str], int], has_rest: bool, reader: Reader, wei
     count = sum(1 for key in tree if re.fullmatch(r"optimizer_\d+", key))
     if count:
         tree["optimizer_states"] = [{"state": {}} | tree.pop(f"optimizer_{i}") for i in range(count)]
-    if has_rest:
+    if REST in names:
         number = open_member(REST)
         tree = item(number, reader.files[number]) | tree
     return tree
 
 
-def _mosaic(name: str, entry: Any, items: dict[tuple[str, Any], Any], reader: Reader) -> Lazy:
+def _mosaic(name: str, entry: Any, items: dict[tuple[str, Any], Any], reader: Reader) -> DeferredTensor:
     shape, dtype = tuple(entry.size), entry.properties.state[0]
-    tiles: list[tuple[Box, Stored]] = []
+    tiles: list[tuple[Box, FileTensor]] = []
     for chunk in entry.chunks:
         box = Box(tuple(chunk.offsets), tuple(chunk.sizes))
         if box.numel:
-            stored = origin_of(items.get((name, box.start)))
-            fits = isinstance(stored, Stored) and (stored.shape, stored.dtype) == (box.size, dtype)
+            stored = source_of(items.get((name, box.start)))
+            fits = isinstance(stored, FileTensor) and (stored.shape, stored.dtype) == (box.size, dtype)
             if not fits or box.overlap(Box.whole(shape)) != box:
                 raise CheckpointError(f"a shard of {name} is missing or does not match {METADATA}")
-            assert isinstance(stored, Stored)
+            assert isinstance(stored, FileTensor)
             reader.names[stored.blob] = name
             tiles.append((box, stored))
     tiles.sort(key=lambda tile: tile[0])
     overlapping = any(a.overlap(b) is not None for (a, _), (b, _) in zip(tiles, tiles[1:], strict=False))  # noqa: RUF007
     if overlapping or sum(box.numel for box, _ in tiles) != math.prod(shape):
         raise CheckpointError(f"the shards of {name} do not cover it exactly once")
-    return Lazy(tiles[0][1] if len(tiles) == 1 else Mosaic(tuple(tiles), shape, dtype), reader.fetch)
+    return DeferredTensor(tiles[0][1] if len(tiles) == 1 else ChunkedTensor(tuple(tiles), shape, dtype), reader.fetch)
 
 
 def _with_lists(node: Any) -> Any:

@@ -8,17 +8,17 @@ from isal.isal_zlib import crc32
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.errors import CheckpointError, some
-from lightning_tp_ckpt._base.layout import local, locate, settled
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view, identity
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
-from lightning_tp_ckpt._base.news import log
 from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
-from lightning_tp_ckpt._engine.team import Team
-from lightning_tp_ckpt._formats.lazy import real
-from lightning_tp_ckpt._formats.writer import Slot
-from lightning_tp_ckpt._state import entry, order
-from lightning_tp_ckpt._state.order import Groups
+from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint.order import Groups
+from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._deferred.tensor import real
+from lightning_tp_ckpt._formats.writer import WriteItem
+from lightning_tp_ckpt._sharding.layout import local, locate, settled
 
 _WEIGHT_SECTIONS = ("state_dict", "current_model_state")
 
@@ -42,51 +42,55 @@ def _relabelled(state: Mapping[str, Any], labels: Mapping[Any, Any]) -> dict[str
     return {**state, "state": {labels.get(p, p): value for p, value in state["state"].items()}, "param_groups": groups}
 
 
-class Contents:
+class SaveManifest:
     """Every rank makes one from its own `checkpoint`; `groups` are the names in its optimizers' groups.
 
-    `tree` counts on rank 0 only. Its DTensors, and its slots for other pipeline stages' tensors, are in `tensors` on
+    `tree` counts on rank 0 only. Its DTensors, and its items for other pipeline stages' tensors, are in `tensors` on
     the ranks that hold them.
     """
 
-    def __init__(self, team: Team, checkpoint: Mapping[str, Any], model: nn.Module, groups: list[Groups]) -> None:
-        self._team, self._model = team, model
+    def __init__(
+        self, control: ControlGroup, checkpoint: Mapping[str, Any], model: nn.Module, groups: list[Groups]
+    ) -> None:
+        self._control, self._model = control, model
         self.tree = dict(checkpoint)
         self.tensors: dict[Hashable, Tensor] = {}
-        self._slots: dict[Hashable, Slot] = {}
+        self._items: dict[Hashable, WriteItem] = {}
         self._seen: list[Tensor] = []  # alive, so that no other tensor takes their identity
         sections = [key for key in _WEIGHT_SECTIONS if isinstance(self.tree.get(key), Mapping)]
         for key in sections:
             self.tree[key] = plain_state_dict(model, self.tree[key])
         groups = groups if self.tree.get("optimizer_states") else []
         names = [[name for group in optimizer for name in group] for optimizer in groups]
-        self.tree[entry.KEY] = entry.new_entry(**self.tree.get(entry.KEY, {}) | {"optimizer_param_names": names})
-        stages = team.distinct((list(parameter_names(model)), groups))[0]
+        self.tree[metadata.KEY] = metadata.new_metadata(
+            **self.tree.get(metadata.KEY, {}) | {"optimizer_param_names": names}
+        )
+        stages = control.distinct((list(parameter_names(model)), groups))[0]
         staged = len(stages) > 1
         if staged and names:
             self.tree["optimizer_states"] = list(map(by_name, self.tree["optimizer_states"], names))
             sections.append("optimizer_states")
         shared = [(p, t) for p, t in tensors_in(self.tree) if isinstance(t, DTensor) or (staged and p[0] in sections)]
-        team.agree()
+        control.agree()
         for path, tensor in shared:
-            self._slot(tensor, path)
+            self._item(tensor, path)
         if staged:
             self._refuse_diverged([name for held, _ in stages for name in held])
             self._join_stages({key: self.tree[key] for key in sections}, [groups for _, groups in stages])
 
-    def slot_for(self, tensor: Tensor) -> Slot:
-        """On rank 0: the slot of a tensor in `tree`. A plain tensor is saved as rank 0 has it."""
-        return self._slot(real(tensor), ("rank 0", len(self.tensors)))
+    def item_for(self, tensor: Tensor) -> WriteItem:
+        """On rank 0: the item of a tensor in `tree`. A plain tensor is saved as rank 0 has it."""
+        return self._item(real(tensor), ("rank 0", len(self.tensors)))
 
-    def _slot(self, tensor: Tensor, name: Hashable) -> Slot:
+    def _item(self, tensor: Tensor, name: Hashable) -> WriteItem:
         key = identity(local(tensor)), tensor.shape, tensor.is_conj(), tensor.is_neg()
-        if key not in self._slots:
+        if key not in self._items:
             if tensor.is_meta:
                 raise CheckpointError(f"a tensor of shape {tuple(tensor.shape)} is on the meta device, without values")
-            self._slots[key] = Slot(name, tuple(tensor.shape), tensor.dtype)
+            self._items[key] = WriteItem(name, tuple(tensor.shape), tensor.dtype)
             self.tensors[name] = settled(tensor) if isinstance(tensor, DTensor) else tensor.resolve_conj().resolve_neg()
             self._seen.append(tensor)
-        return self._slots[key]
+        return self._items[key]
 
     def _refuse_diverged(self, held: list[str]) -> None:
         """A parameter that several stages hold is saved once, which is right only if their copies are equal."""
@@ -100,16 +104,16 @@ class Contents:
             first: dict[Any, int] = {}
             if names := {key[0] for row in rows for key, value in row.items() if first.setdefault(key, value) != value}:
                 raise CheckpointError(
-                    f"several pipeline stages hold {some(sorted(names))}, with different values\n"
+                    f"several pipeline stages hold {format_list(sorted(names))}, with different values\n"
                     "Keep each parameter on one stage, under its name in the unsplit model."
                 )
 
-        self._team.share(sums, compare)
+        self._control.share(sums, compare)
 
     def _join_stages(self, sections: dict[str, Any], groups: list[list[Groups]]) -> None:
-        own = map_tensors(sections, self.slot_for), order.outline(self._model)
-        stages = self._team.distinct(own)[0]
-        if self._team.rank:
+        own = map_tensors(sections, self.item_for), order.outline(self._model)
+        stages = self._control.distinct(own)[0]
+        if self._control.rank:
             return
         outlines = [outline for _, outline in stages]
         for key in sections.keys() & set(_WEIGHT_SECTIONS):
@@ -132,7 +136,7 @@ class Contents:
             listed = order.unsplit_groups(stage_groups, order.unsplit_order(self._model, names, outlines))
             known &= listed is not None
             merged.append(_joined_state(stage_states, listed))
-        ours = self.tree[entry.KEY]
+        ours = self.tree[metadata.KEY]
         ours["optimizer_param_names"] = [[p for group in s["param_groups"] for p in group["params"]] for s in merged]
         if known:
             numbers = [{name: n for n, name in enumerate(names)} for names in ours["optimizer_param_names"]]
@@ -143,7 +147,7 @@ class Contents:
         ours["optimizer_states_by_name"] = merged
         log.warning(
             "The order of the unsplit model's parameters cannot be known from its pipeline stages, so "
-            f"{self._team.name} holds optimizer state by name, which only lightning_tp_ckpt resumes. To make it "
+            f"{self._control.name} holds optimizer state by name, which only lightning_tp_ckpt resumes. To make it "
             "portable, replace other stages' modules with None or nn.Identity, and give every stage the same groups, "
             "in the model's order."
         )

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._base import huggingface
-from lightning_tp_ckpt._base.boxes import Shape
-from lightning_tp_ckpt._base.errors import CheckpointError, some
-from lightning_tp_ckpt._formats.lazy import origin_of
-from lightning_tp_ckpt._state.prefixes import Fit, Shift, choose_shift, without_wrappers
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
+from lightning_tp_ckpt._checkpoint.prefixes import Fit, Shift, choose_shift, without_wrappers
+from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._deferred.tensor import source_of
+from lightning_tp_ckpt._sharding.boxes import Shape
 
 _QUANTIZER_KEYS = re.compile(
     r"(^|\.)(qweight|qzeros|SCB|weight_scale(_inv)?|weight_packed|scale_weight|absmax|quant_state|_packed_params)(\.|$)"
@@ -47,13 +47,13 @@ class Matcher:
         self, weights: Mapping[str, Any], entries: Mapping[str, Entry], kept: Collection[str], model: nn.Module
     ):
         self._weights, self._entries, self._kept, self._model = weights, entries, kept, model
-        self._facts = {key: origin_of(value) or value for key, value in weights.items()}
+        self._facts = {key: source_of(value) or value for key, value in weights.items()}
         self._ignorable = huggingface.Ignorable(model)
 
     def match(self, prefix: str | None, strict: bool, same: Callable[[Any, Any], bool]) -> Match:
         """With `prefix=""` one is looked for; with `None` the keys stand as they are."""
         if strays := [key for key in self._weights if not isinstance(key, str)]:
-            raise CheckpointError(f"its state dict has keys that are not strings: {some(strays)}")
+            raise CheckpointError(f"its state dict has keys that are not strings: {format_list(strays)}")
         if prefix and any(key.startswith(prefix) for key in self._weights):
             cut = {key: key.removeprefix(prefix) for key in self._weights}
             bare = without_wrappers(cut.values(), self._entries)
@@ -100,7 +100,7 @@ class Matcher:
         renamed, rearranged = huggingface.conversions(self._model, match.unexpected)
         if rearranged:
             raise CheckpointError(
-                f"transformers converts this layout as it loads ({some(rearranged, 3)}), and that is needed here too\n"
+                f"transformers converts this layout as it loads ({format_list(rearranged, 3)}), as is needed here\n"
                 "Convert it once: from_pretrained(folder).save_pretrained(new_folder, save_original_format=False)."
             )
         useful = {old: new for old, new in renamed.items() if new in match.missing}
@@ -131,7 +131,8 @@ class Matcher:
                     signs.append(f"{name} is {dtype}")
         if signs:
             raise CheckpointError(
-                f"its weights are quantized ({some(signs, 3)})\nUse the unquantized model, or undo it in preprocess_fn."
+                f"its weights are quantized ({format_list(signs, 3)})\n"
+                "Use the unquantized model, or undo it in preprocess_fn."
             )
 
     def _check(self, match: Match, strict: bool, same: Callable[[Any, Any], bool]) -> None:
@@ -156,7 +157,7 @@ class Matcher:
             "missing from the file": match.missing if strict else [],
             "only in the file": match.unexpected if strict else [],
         }
-        lines = [f"  {title} ({len(items)}):  {some(items)}" for title, items in sections.items() if items]
+        lines = [f"  {title} ({len(items)}):  {format_list(items)}" for title, items in sections.items() if items]
         if strict and (match.missing or match.unexpected):
             lines.append(
                 "To skip extra and missing keys, set strict_loading = False on the LightningModule "

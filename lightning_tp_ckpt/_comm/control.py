@@ -31,7 +31,7 @@ _LENGTH = struct.Struct("<Q")
 _GRACE = timedelta(seconds=2)  # lets the rank that is stuck be the first to say so
 _TAGS = 2**20
 
-_teams = itertools.count(1)
+_sessions = itertools.count(1)
 _side_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -60,7 +60,7 @@ def delivering() -> Iterator[None]:
         raise Lost(str(error).splitlines()[0]) from error
 
 
-class Team:
+class ControlGroup:
     """All ranks, for the length of one load or save. Without a process group it is one rank, and sends nothing."""
 
     def __init__(self, action: str, name: str, io_timeout: timedelta) -> None:
@@ -93,20 +93,20 @@ class Team:
                 raise CheckpointError(f"rank {strays[0]} came to {arrivals[strays[0]][0]} instead")
             numbers: dict[Hashable, int] = {}
             hosts = [numbers.setdefault(host, len(numbers)) for _, host in arrivals]
-            return self.name, setting, next(_teams), hosts
+            return self.name, setting, next(_sessions), hosts
 
         self.name, setting, number, hosts = self.share((self.action, (socket.gethostname(), str(node))), combine)
         self.hosts, self._tags = list(hosts), itertools.count(number * 16 % _TAGS)
         self.patience, self._arrived = patience, True
         return setting
 
-    def in_background(self) -> "Team":
+    def in_background(self) -> "ControlGroup":
         """The same ranks on another group, for a thread that runs beside training. Every rank must call it."""
-        team = copy.copy(self)
-        team._lane = "background"
+        control = copy.copy(self)
+        control._lane = "background"
         if self.size > 1:
-            team._connect()
-        return team
+            control._connect()
+        return control
 
     def _connect(self) -> None:
         groups = _side_groups.setdefault(dist.group.WORLD, {})

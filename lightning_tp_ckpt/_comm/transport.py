@@ -1,4 +1,4 @@
-"""Runs a plan: reads or writes on the hub, overlapped with the transfers, through a few reused buffers."""
+"""Runs a plan: reads or writes on the I/O rank, overlapped with the transfers, through a few reused buffers."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_tp_ckpt._base.boxes import Box, row_major
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import byte_view, flat_bytes
 from lightning_tp_ckpt._base.workers import Workers
-from lightning_tp_ckpt._engine.gate import Gate
-from lightning_tp_ckpt._engine.plan import Bucket, Message, Part
-from lightning_tp_ckpt._engine.staging import Stage, Tuning, typed
-from lightning_tp_ckpt._engine.team import Team, collective_timeout, delivering
+from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout, delivering
+from lightning_tp_ckpt._comm.flow_control import FlowControl
+from lightning_tp_ckpt._comm.planner import Bucket, Message, Part
+from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning, typed
+from lightning_tp_ckpt._sharding.boxes import Box, row_major
 
 _IN_FLIGHT = 2  # buckets on the wire at once
 
@@ -27,7 +27,7 @@ class _Flight:
     """A bucket on its way through a stage."""
 
     bucket: Bucket
-    stage: Stage
+    stage: StagingBuffer
     io: Future[None] | None = None
     payloads: list[Tensor] = field(default_factory=list)
     staged: list[Message] = field(default_factory=list)
@@ -39,14 +39,14 @@ class _Flight:
 
 @dataclass
 class Transfer:
-    """One rank's side of a plan. `members` are the ranks that take part, the hub first.
+    """One rank's side of a plan. `members` are the ranks that take part, the I/O rank first.
 
     For each job, `tensors` has this rank's share (`None` if it has none), and `dtypes` the dtype that travels.
-    A failure on one rank does not strand the others: the hub calls off what no rank has begun, all else goes on
+    A failure on one rank does not strand the others: the I/O rank calls off what no rank has begun, all else goes on
     with junk, and `run` raises only once no peer waits for it.
     """
 
-    team: Team
+    control: ControlGroup
     members: Sequence[int]
     buckets: Sequence[Bucket]
     tensors: Sequence[Tensor | None]
@@ -56,18 +56,18 @@ class Transfer:
     group: Any = None
     bytes_sent: int = 0
 
-    def prepare(self, pool: list[Stage]) -> None:
+    def prepare(self, pool: list[StagingBuffer]) -> None:
         """Takes stages from the pool, or renews it. Call it before the ranks agree to start, since it may fail."""
-        self._is_hub = self.team.rank == self.members[0]
+        self._is_io_rank = self.control.rank == self.members[0]
         self._error: BaseException | None = None
         self._flights: dict[int, _Flight] = {}
         programs = [bucket.program for bucket in self.buckets]
-        chunk_bytes = max((p.chunk_bytes for p in programs), default=0) if self._is_hub else 0
+        chunk_bytes = max((p.chunk_bytes for p in programs), default=0) if self._is_io_rank else 0
         scratch_bytes = max((p.scratch_bytes for p in programs), default=0)
-        count = min(len(programs), self.tuning.stages if self._is_hub else _IN_FLIGHT + self.tuning.lead)
+        count = min(len(programs), self.tuning.stages if self._is_io_rank else _IN_FLIGHT + self.tuning.lead)
         if len(pool) < count or not all(stage.holds(self.device, chunk_bytes, scratch_bytes) for stage in pool):
             pool.clear()
-            pool += [Stage(self.device, chunk_bytes, scratch_bytes) for _ in range(count)]
+            pool += [StagingBuffer(self.device, chunk_bytes, scratch_bytes) for _ in range(count)]
         self._stages = pool[:count]
         for stage in self._stages:
             stage.catch_up()
@@ -75,8 +75,8 @@ class Transfer:
     def run(self, advance: Callable[[int], object]) -> None:
         """`advance` is told the size of each bucket that is done."""
         self._advance = advance
-        gate = Gate(self.team, self.members, len(self.buckets), self.tuning.lead)
-        self._workers = Workers(self.tuning.threads if self._is_hub and self.buckets else 0)
+        flow = FlowControl(self.control, self.members, len(self.buckets), self.tuning.lead)
+        self._workers = Workers(self.tuning.threads if self._is_io_rank and self.buckets else 0)
         self._stuck = False
         self._posted = 0
         self._group: Any = self.group or dist.group.WORLD
@@ -86,19 +86,19 @@ class Transfer:
                 for number in range(len(self.buckets)):
                     if len(flying) == _IN_FLIGHT:
                         self._land(flying.popleft())
-                    if self._is_hub:
+                    if self._is_io_rank:
                         ready = self._ready(number) if self._error is None else None
-                        gate.offer(number, ready if self._error is None else None)
+                        flow.offer(number, ready if self._error is None else None)
                     else:
-                        self._listen(gate, number)
-                    if number >= gate.end:
+                        self._listen(flow, number)
+                    if number >= flow.end:
                         break
                     flying.append(self._launch(self._flight(number)))
-                    if not self._is_hub:
+                    if not self._is_io_rank:
                         del self._flights[number]
                 while flying:
                     self._land(flying.popleft())
-                gate.flush()
+                flow.flush()
             for flight in self._flights.values():
                 if self._error is None:
                     self._await(flight)
@@ -106,7 +106,7 @@ class Transfer:
             for flight in self._flights.values():
                 if flight.io is not None:
                     flight.io.cancel()
-            self._workers.close(0 if self._stuck else self.team.io_timeout.total_seconds())
+            self._workers.close(0 if self._stuck else self.control.io_timeout.total_seconds())
             self._flights.clear()
             self._stages.clear()
         if self._error is not None:
@@ -117,16 +117,16 @@ class Transfer:
             self._flights[number] = _Flight(self.buckets[number], self._stages[number % len(self._stages)])
         return self._flights[number]
 
-    def _listen(self, gate: Gate, number: int) -> None:
-        """Waits for the hub's word on a bucket, with the receives of those in the lead posted before and after."""
+    def _listen(self, flow: FlowControl, number: int) -> None:
+        """Waits for the I/O rank's word on a bucket, with the receives of those in the lead posted before and after."""
         while True:
-            horizon = min(gate.end, min(gate.open_for, number + 1) + self.tuning.lead)
+            horizon = min(flow.end, min(flow.open_for, number + 1) + self.tuning.lead)
             while self.tuning.lead and self._posted < horizon:
                 self._post_receives(self._flight(self._posted))
                 self._posted += 1
-            if number < gate.open_for or number >= gate.end:
+            if number < flow.open_for or number >= flow.end:
                 return
-            gate.listen()
+            flow.listen()
 
     def _post_receives(self, flight: _Flight) -> None:
         with flight.stage.active():
@@ -136,13 +136,13 @@ class Transfer:
                     flight.arriving[op.message] = self._group.recv([flight.payloads[op.message]], op.peer, 0)
 
     def _await(self, flight: _Flight) -> bool:
-        """Waits for the hub's I/O on a bucket, and tells whether all is still well."""
+        """Waits for the I/O rank's I/O on a bucket, and tells whether all is still well."""
         if flight.io is not None and self._error is None:
             try:
-                self._error = flight.io.exception(self.team.io_timeout.total_seconds())
+                self._error = flight.io.exception(self.control.io_timeout.total_seconds())
             except TimeoutError:
                 self._stuck = True
-                self._error = CheckpointError(f"storage made no progress for {self.team.io_timeout} (io_timeout)")
+                self._error = CheckpointError(f"storage made no progress for {self.control.io_timeout} (io_timeout)")
         return self._error is None
 
     def _succeeded(self, number: int) -> bool:
@@ -187,8 +187,8 @@ class Transfer:
         return part.local.of(tensor)
 
     def _home(self, flight: _Flight, part: Part) -> Tensor:
-        """Where the part lies at this end of the wire: in the hub's chunk, or in another rank's tensor."""
-        return part.inside.of(flight.chunks[part.chunk]) if self._is_hub else self._share(flight, part)
+        """Where the part lies at this end of the wire: in the I/O rank's chunk, or in another rank's tensor."""
+        return part.inside.of(flight.chunks[part.chunk]) if self._is_io_rank else self._share(flight, part)
 
     def _in_place(self, flight: _Flight, view: Tensor, part: Part) -> bool:
         return view.dtype == self._dtype(flight, part.chunk) and view.device == self.device and view.is_contiguous()
@@ -196,7 +196,7 @@ class Transfer:
     def _lay_out(self, flight: _Flight) -> None:
         """Finds memory for each chunk and message: the tensor itself where possible, else the stage."""
         program = flight.bucket.program
-        if self._is_hub:
+        if self._is_io_rank:
             whole = {p.chunk: p for p in program.own if p.inside.size == program.chunks[p.chunk].box.size}
             for number in range(len(program.chunks)):
                 own = self._share(flight, whole[number]) if number in whole and self.device.type == "cpu" else None
@@ -241,7 +241,7 @@ class Transfer:
                 home.copy_(share) if packing else share.copy_(home)
 
     def _ready(self, number: int) -> int:
-        """On the hub: waits until it can serve this bucket, and returns how many it can serve in all."""
+        """On the I/O rank: waits until it can serve this bucket, and returns how many it can serve in all."""
         raise NotImplementedError
 
     def _before_transfers(self, flight: _Flight) -> None:
@@ -279,13 +279,13 @@ class Scatter(Transfer):
             self._copy_own(flight, packing=False)
 
     def _before_transfers(self, flight: _Flight) -> None:
-        if not self._is_hub:
+        if not self._is_io_rank:
             self._lay_out(flight)
         elif self._error is not None:
             flight.junk = [flight.stage.scratch[: message.nbytes] for message in flight.bucket.program.messages]
 
     def _after_transfers(self, flight: _Flight) -> None:
-        if not self._is_hub:
+        if not self._is_io_rank:
             self._copy_or_carry_on(flight, packing=False)
 
 
@@ -306,11 +306,11 @@ class Gather(Transfer):
 
     def _before_transfers(self, flight: _Flight) -> None:
         self._lay_out(flight)
-        if not self._is_hub:
+        if not self._is_io_rank:
             self._copy_or_carry_on(flight, packing=True)
 
     def _after_transfers(self, flight: _Flight) -> None:
-        if self._is_hub and self._error is None:
+        if self._is_io_rank and self._error is None:
             flight.io = self._workers.submit(lambda: self._drain(flight))
 
     def _drain(self, flight: _Flight) -> None:

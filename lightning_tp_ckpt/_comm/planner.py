@@ -1,6 +1,6 @@
 """Turns "who holds what" into ordered transfers. No I/O and no process group: any rank's plan can be made anywhere.
 
-One rank, the hub, reads or writes. Tensors are cut into chunks that are contiguous in the file, and chunks are
+One rank, the I/O rank, reads or writes. Tensors are cut into chunks that are contiguous in the file, and chunks are
 grouped into buckets of bounded size. A bucket's program says what one rank does for it.
 
 Within a bucket all transfers have one order that every rank follows, relays after their source. So no rank ever waits
@@ -12,8 +12,8 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from lightning_tp_ckpt._base.boxes import Box, Shape
-from lightning_tp_ckpt._base.layout import Layout, Piece, pieces
+from lightning_tp_ckpt._sharding.boxes import Box, Shape
+from lightning_tp_ckpt._sharding.layout import Layout, Piece, pieces
 
 PACK_BELOW = 256 * 2**10
 ALIGN = 16
@@ -21,7 +21,7 @@ ALIGN = 16
 Ranks = tuple[int, ...]
 
 
-class Spread:
+class ShardMap:
     """The distinct slices of a tensor, and the ranks that hold each. Tensors that are cut alike share one."""
 
     def __init__(self, layout: Layout, holders: Iterable[tuple[int, Shape]], order: Shape | None = None) -> None:
@@ -45,12 +45,12 @@ class Spread:
 class Job(NamedTuple):
     """One tensor to move."""
 
-    spread: Spread
+    shard_map: ShardMap
     itemsize: int
 
 
 class Chunk(NamedTuple):
-    """A box of the bucket's `job`th tensor, `offset` bytes into the hub's buffer."""
+    """A box of the bucket's `job`th tensor, `offset` bytes into the I/O rank's buffer."""
 
     job: int
     box: Box
@@ -80,7 +80,7 @@ class Op(NamedTuple):
 
 
 class Program(NamedTuple):
-    """What one rank does for a bucket. Only the hub has `own` parts, which it copies instead of sending."""
+    """What one rank does for a bucket. Only the I/O rank has `own` parts, which it copies instead of sending."""
 
     chunks: list[Chunk]
     own: list[Part]
@@ -105,20 +105,20 @@ def _aligned(nbytes: int, unit: int = ALIGN) -> int:
     return -(-nbytes // unit) * unit
 
 
-def route(holders: Ranks, hub: int, hosts: Sequence[Hashable]) -> list[tuple[int, int, int]]:
-    """The (depth, sender, receiver) hops that take a slice from the hub to its holders.
+def route(holders: Ranks, io_rank: int, hosts: Sequence[Hashable]) -> list[tuple[int, int, int]]:
+    """The (depth, sender, receiver) hops that take a slice from the I/O rank to its holders.
 
-    The hub sends once. From there the slice spreads along a binary tree of hosts, entering each once, and along
+    The I/O rank sends once. From there the slice shard_maps along a binary tree of hosts, entering each once, and along
     another inside each host.
     """
-    by_host: dict[Hashable, list[int]] = {hosts[hub]: []}
+    by_host: dict[Hashable, list[int]] = {hosts[io_rank]: []}
     for rank in holders:
-        if rank != hub:
+        if rank != io_rank:
             by_host.setdefault(hosts[rank], []).append(rank)
     groups = [group for group in by_host.values() if group]
     if not groups:
         return []
-    hops, depth = [(0, hub, groups[0][0])], {groups[0][0]: 0}
+    hops, depth = [(0, io_rank, groups[0][0])], {groups[0][0]: 0}
     for tree in ([group[0] for group in groups], *groups):
         for index in range(1, len(tree)):
             parent = tree[(index - 1) // 2]
@@ -128,10 +128,10 @@ def route(holders: Ranks, hub: int, hosts: Sequence[Hashable]) -> list[tuple[int
 
 
 class Planner:
-    """Plans for `rank`. When `gathering`, each slice goes to the hub from its nearest holder."""
+    """Plans for `rank`. When `gathering`, each slice goes to the I/O rank from its nearest holder."""
 
-    def __init__(self, rank: int, hub: int, hosts: Sequence[Hashable], bucket_bytes: int, gathering: bool) -> None:
-        self._rank, self._hub, self._hosts = rank, hub, hosts
+    def __init__(self, rank: int, io_rank: int, hosts: Sequence[Hashable], bucket_bytes: int, gathering: bool) -> None:
+        self._rank, self._io_rank, self._hosts = rank, io_rank, hosts
         self._capacity = max(ALIGN, bucket_bytes // ALIGN * ALIGN)
         self._gathering = gathering
         # Layers repeat, so a model of any depth has few distinct programs, and each is made once.
@@ -186,10 +186,10 @@ class Planner:
     def _cut(self, job: Job) -> list[_Cutting]:
         """The tensor's chunks. They end where slices do, so that most can be read or received in place."""
         if job not in self._cuttings:
-            whole, slices = Box.whole(job.spread.shape), job.spread.slices
+            whole, slices = Box.whole(job.shard_map.shape), job.shard_map.slices
             bands = [(whole, slices)] if slices else []
             if whole.size and (
-                not job.spread.complete or whole.numel * job.itemsize >= min(PACK_BELOW, self._capacity)
+                not job.shard_map.complete or whole.numel * job.itemsize >= min(PACK_BELOW, self._capacity)
             ):
                 edges = sorted({p.box.start[0] + n for _, p in slices for n in (0, p.box.size[0])})
                 number = {edge: index for index, edge in enumerate(edges)}
@@ -211,11 +211,13 @@ class Planner:
     def _my_hops(self, holders: Ranks) -> list[tuple[int, int, int, int]]:
         """This rank's hops for a slice, as (depth, number, sender, receiver)."""
         if holders not in self._hops:
-            hub, hosts = self._hub, self._hosts
+            io_rank, hosts = self._io_rank, self._hosts
             if not self._gathering:
-                hops = route(holders, hub, hosts)
+                hops = route(holders, io_rank, hosts)
             else:
-                hops = [] if hub in holders else [(0, min(holders, key=lambda r: hosts[r] != hosts[hub]), hub)]
+                hops = (
+                    [] if io_rank in holders else [(0, min(holders, key=lambda r: hosts[r] != hosts[io_rank]), io_rank)]
+                )
             self._hops[holders] = [(d, n, a, b) for n, (d, a, b) in enumerate(hops) if self._rank in (a, b)]
         return self._hops[holders]
 
@@ -230,7 +232,7 @@ class Planner:
             chunks.append(Chunk(slot, cutting.box, chunk_bytes))
             chunk_bytes += _aligned(cutting.nbytes)
             for index, (holders, piece) in enumerate(cutting.slices):
-                kept, travels = self._rank == self._hub and self._hub in holders, self._my_hops(holders)
+                kept, travels = self._rank == self._io_rank and self._io_rank in holders, self._my_hops(holders)
                 if not (kept or travels) or (shared := piece.box.overlap(cutting.box)) is None:
                     continue
                 part = Part(number, shared.rebased(cutting.box.start), shared.rebased(piece.box.start, piece.local))

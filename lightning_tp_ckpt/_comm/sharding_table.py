@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from lightning_tp_ckpt._base.boxes import Shape
-from lightning_tp_ckpt._base.layout import Layout, locate
-from lightning_tp_ckpt._engine.plan import Spread
-from lightning_tp_ckpt._engine.team import Team
+from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._comm.planner import ShardMap
+from lightning_tp_ckpt._sharding.boxes import Shape
+from lightning_tp_ckpt._sharding.layout import Layout, locate
 
 Kind = tuple[Layout, int]
 """A layout, and the index of a rank's positions in it."""
@@ -33,31 +33,31 @@ def describe(tensors: Mapping[Hashable, Tensor]) -> tuple[Description, list[Shap
     return description, positions
 
 
-class Roster:
+class ShardingTable:
     def __init__(self, descriptions: list[Description], which: list[int], positions: list[list[Shape]]) -> None:
         """Rank `r` has `descriptions[which[r]]` and `positions[r]`."""
         self._descriptions, self._which, self._positions = descriptions, which, positions
-        self._spreads: dict[Hashable, Spread] = {}
+        self._shard_maps: dict[Hashable, ShardMap] = {}
 
     @classmethod
-    def collect(cls, team: Team, tensors: Mapping[Hashable, Tensor]) -> "Roster":
-        return cls(*team.distinct(*describe(tensors)))
+    def collect(cls, control: ControlGroup, tensors: Mapping[Hashable, Tensor]) -> "ShardingTable":
+        return cls(*control.distinct(*describe(tensors)))
 
     def names(self) -> Iterable[Hashable]:
         return dict.fromkeys(name for description in self._descriptions for name in description)
 
-    def spreads(self, name: Hashable, among: Sequence[int], order: Shape | None = None) -> list[Spread]:
-        """How the ranks `among` hold a tensor: one spread for each way that it is cut, which is nearly always one."""
+    def shard_maps(self, name: Hashable, among: Sequence[int], order: Shape | None = None) -> list[ShardMap]:
+        """How the ranks `among` hold a tensor: one map for each way that it is cut, which is nearly always one."""
         by_layout: dict[Layout, dict[int, int]] = {}
         for number, description in enumerate(self._descriptions):
             if (kind := description.get(name)) is not None:
                 by_layout.setdefault(kind[0], {})[number] = kind[1]
-        spreads = []
+        shard_maps = []
         for layout, indices in by_layout.items():
             key = (layout, tuple(indices.items()), among[0], len(among), order)
-            if key not in self._spreads:
+            if key not in self._shard_maps:
                 ranks = (rank for rank in among if self._which[rank] in indices)
                 holders = ((rank, self._positions[rank][indices[self._which[rank]]]) for rank in ranks)
-                self._spreads[key] = Spread(layout, holders, order)
-            spreads.append(self._spreads[key])
-        return spreads
+                self._shard_maps[key] = ShardMap(layout, holders, order)
+            shard_maps.append(self._shard_maps[key])
+        return shard_maps

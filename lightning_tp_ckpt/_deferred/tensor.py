@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_tp_ckpt._formats.origins import Origin
+from lightning_tp_ckpt._deferred.sources import TensorSource
 
-Fetch = Callable[[Origin], Tensor]
+Fetch = Callable[[TensorSource], Tensor]
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "nbytes", "itemsize")
 _FLAGS = ("is_meta", "is_cpu", "is_cuda", "is_sparse", "is_quantized", "is_nested", "is_leaf")
@@ -25,24 +25,24 @@ _NEEDS_NO_VALUES = {
 }
 _SAME_VALUES = {Tensor.cpu, Tensor.contiguous}
 
-_living: weakref.WeakValueDictionary[int, "Lazy"] = weakref.WeakValueDictionary()
+_living: weakref.WeakValueDictionary[int, "DeferredTensor"] = weakref.WeakValueDictionary()
 
 
-class Lazy(Tensor):
+class DeferredTensor(Tensor):
     """Acts as a CPU tensor. The first operation that needs values fetches them, and all later ones act on those."""
 
-    origin: Origin
+    origin: TensorSource
     fetch: Fetch
     value: Tensor | None
 
     @staticmethod
-    def __new__(cls, origin: Origin, fetch: Fetch) -> "Lazy":
+    def __new__(cls, origin: TensorSource, fetch: Fetch) -> "DeferredTensor":
         self = Tensor._make_wrapper_subclass(cls, origin.shape, dtype=origin.dtype, device=torch.device("cpu"))
         self.origin, self.fetch, self.value = origin, fetch, None
         _living[id(self)] = self
         return self
 
-    def __init__(self, origin: Origin, fetch: Fetch) -> None:
+    def __init__(self, origin: TensorSource, fetch: Fetch) -> None:
         pass
 
     def fetched(self) -> Tensor:
@@ -62,7 +62,7 @@ class Lazy(Tensor):
         return f"<tensor in a checkpoint: {self.origin.shape}, {self.origin.dtype}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return Lazy(self.origin, self.fetch) if self.value is None else self.value.clone()
+        return DeferredTensor(self.origin, self.fetch) if self.value is None else self.value.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.fetched().__reduce_ex__(protocol)
@@ -70,23 +70,23 @@ class Lazy(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first = args[0] if args else None
-        if isinstance(first, Lazy) and func is Tensor.detach:
+        if isinstance(first, DeferredTensor) and func is Tensor.detach:
             return first
-        if isinstance(first, Lazy) and func is Tensor.requires_grad_:  # as `nn.Parameter(lazy)` calls it
+        if isinstance(first, DeferredTensor) and func is Tensor.requires_grad_:  # as `nn.Parameter(lazy)` calls it
             first.become_ordinary()
-        elif isinstance(first, Lazy) and first.value is None:
+        elif isinstance(first, DeferredTensor) and first.value is None:
             if func in _NEEDS_NO_VALUES:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **(kwargs or {}))
             if func in _SAME_VALUES and len(args) == 1 and not kwargs:
                 return first
             if func is Tensor.clone:
-                return Lazy(first.origin, first.fetch)
+                return DeferredTensor(first.origin, first.fetch)
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Lazy, Lazy.fetched, (args, kwargs or {}))
+        args, kwargs = tree_map_only(DeferredTensor, DeferredTensor.fetched, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -98,10 +98,10 @@ def supply_survivors(*fetches: Fetch) -> None:
         lazy.become_ordinary()
 
 
-def origin_of(value: object) -> Origin | None:
+def source_of(value: object) -> TensorSource | None:
     """Where the value is, if it is a lazy tensor that nothing has touched."""
-    return value.origin if isinstance(value, Lazy) and value.value is None else None
+    return value.origin if isinstance(value, DeferredTensor) and value.value is None else None
 
 
 def real(tensor: Tensor) -> Tensor:
-    return tensor.fetched() if isinstance(tensor, Lazy) else tensor
+    return tensor.fetched() if isinstance(tensor, DeferredTensor) else tensor

@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, ReadFrom, as_duration
+from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint.arguments import check_preprocess, unwrap
+from lightning_tp_ckpt._checkpoint.load_session import LoadSession
+from lightning_tp_ckpt._checkpoint.matching import Match
+from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, reordered
+from lightning_tp_ckpt._checkpoint.weights import Preprocess, WeightLoad, followed, preprocessed
 from lightning_tp_ckpt._formats.files import Location
 from lightning_tp_ckpt._formats.opening import require_weights
-from lightning_tp_ckpt._state import entry, order
-from lightning_tp_ckpt._state.arguments import check_preprocess, unwrap
-from lightning_tp_ckpt._state.matching import Match
-from lightning_tp_ckpt._state.optimizers import OptimizerLoad, reordered
-from lightning_tp_ckpt._state.source import Source
-from lightning_tp_ckpt._state.weights import Preprocess, WeightLoad, followed, preprocessed
 
 
 @dataclass(frozen=True)
@@ -61,20 +61,20 @@ def load_checkpoint(
     model, optimizer = unwrap(model, optimizer, lr_scheduler)
     prefix = as_prefix(prefix)
     check_preprocess(preprocess_fn)
-    source = Source(file, options)  # type: ignore[arg-type]
+    source = LoadSession(file, options)  # type: ignore[arg-type]
 
     def load() -> tuple[Match, int | None]:
         tree = source.open(weights_only is not False)
-        is_root = source.team.rank == 0
+        is_root = source.control.rank == 0
         weights = preprocessed(tree, preprocess_fn) if is_root else None
         into_model = WeightLoad(source, model)
         match = into_model.check(weights, strict=strict, prefix=prefix, training=optimizer is not None)
         epoch, schedule = source.publish(_progress(tree, lr_scheduler is not None) if is_root else None)
         into_optimizer = None
         if optimizer is not None:
-            names = source.team.from_root(lambda: followed(require_weights(tree), weights, match))
+            names = source.control.from_root(lambda: followed(require_weights(tree), weights, match))
             into_optimizer = OptimizerLoad(source, tree, names, model, [optimizer])
-            if source.team.from_root(lambda: "optimizer_states_by_name" not in entry.entry_of(tree)):
+            if source.control.from_root(lambda: "optimizer_states_by_name" not in metadata.metadata_of(tree)):
                 order.remember(model, names.values())
         source.fill(into_model.wants() + (into_optimizer.wants() if into_optimizer else []))
         into_model.finish()
@@ -85,7 +85,7 @@ def load_checkpoint(
             lr_scheduler.load_state_dict(schedule)
         return match, epoch
 
-    with contextlib.closing(source), source.team.together():
+    with contextlib.closing(source), source.control.together():
         match, epoch = load()  # a function of its own, so that its lazy tensors are gone when it returns
         source.finish()
     return LoadReport(
@@ -99,7 +99,7 @@ def _progress(tree: Any, wants_schedule: bool) -> tuple[int | None, Any]:
         epoch = int(epoch)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         epoch = None
-    schedules = entry.scheduler_states(tree) or []
+    schedules = metadata.scheduler_states(tree) or []
     if wants_schedule and len(schedules) != 1:
         raise CheckpointError(f"it holds the state of {len(schedules)} schedulers, and one lr_scheduler was given")
     return epoch, schedules[0] if wants_schedule else None

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._base.errors import CheckpointError, some
-from lightning_tp_ckpt._base.layout import allocate_like, local, wrap
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import Arena, without_collection
 from lightning_tp_ckpt._base.names import parameter_names, unwrapped
 from lightning_tp_ckpt._base.trees import tensors_in
-from lightning_tp_ckpt._formats.origins import Origin
-from lightning_tp_ckpt._state import entry, order
-from lightning_tp_ckpt._state.order import Groups
-from lightning_tp_ckpt._state.source import Source, Want
+from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint.load_session import LoadSession, ReadItem
+from lightning_tp_ckpt._checkpoint.order import Groups
+from lightning_tp_ckpt._deferred.sources import TensorSource
+from lightning_tp_ckpt._sharding.layout import allocate_like, local, wrap
 
 _PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 
@@ -54,7 +54,7 @@ class OptimizerLoad:
 
     def __init__(
         self,
-        source: Source,
+        source: LoadSession,
         checkpoint: Any,
         names: Mapping[str, str],
         model: nn.Module,
@@ -64,7 +64,11 @@ class OptimizerLoad:
         self._names = {unwrapped(key): name for key, name in names.items()}
         # torch's state dicts are ordered dicts, and the one that ModelParallelStrategy gathers is a plain one.
         gathered = isinstance(checkpoint, Mapping) and type(checkpoint.get("state_dict")) is dict
-        found = entry.optimizer_states(checkpoint), entry.entry_of(checkpoint).get("optimizer_param_names"), gathered
+        found = (
+            metadata.optimizer_states(checkpoint),
+            metadata.metadata_of(checkpoint).get("optimizer_param_names"),
+            gathered,
+        )
         states, saved_names, self._gathered = source.publish(found, lambda tree: state_tensors(tree[0]), lazy=False)
         if states is None:
             raise CheckpointError("it holds no optimizer state\nLoad it without an optimizer.")
@@ -72,7 +76,7 @@ class OptimizerLoad:
             raise _misfit(f"the file has {len(states)} optimizers, and this run has {len(optimizers)}")
         own, parameters = group_names(model, optimizers), parameter_names(model)
         first = {id(parameter): name for name, parameter in reversed(parameters.items())}
-        stages = source.team.distinct((own, {name: first[id(p)] for name, p in parameters.items()}))[0]
+        stages = source.control.distinct((own, {name: first[id(p)] for name, p in parameters.items()}))[0]
         self._first_name = {alias: name for _, aliases in stages for alias, name in aliases.items()}
         self._plans = []
         self.group_orders: list[list[int]] = []
@@ -123,7 +127,7 @@ class OptimizerLoad:
         flat = [name for group in positional for name in group]
         # Where a hook has renamed some keys, the others must still stand where the file says.
         if moved := [old for old, new in zip(named, flat, strict=False) if old != new and old in self._first_name]:
-            raise _misfit(f"some of its parameters are unknown here, and others have moved: {some(moved)}")
+            raise _misfit(f"some of its parameters are unknown here, and others have moved: {format_list(moved)}")
         return dict(zip(flat, ids, strict=True))
 
     def _as_stock_strategy_numbers(self, ids: list[int], with_state: list[Any], live: Groups) -> list[str] | None:
@@ -141,8 +145,8 @@ class OptimizerLoad:
         return [names[saved_id] for saved_id in ids] if renumbered or ids != list(range(len(ids))) else None
 
     @without_collection()
-    def wants(self) -> list[Want]:
-        self._wants: list[Want] = []
+    def wants(self) -> list[ReadItem]:
+        self._wants: list[ReadItem] = []
         self._state_dicts = []
         self._arena = Arena()
         for optimizer, (saved, ids), pairs in zip(self._optimizers, self._plans, self.group_orders, strict=True):
@@ -165,7 +169,7 @@ class OptimizerLoad:
 
     def _place(self, value: Any, parameter: Tensor | None, key: Hashable, old: Any = None) -> Any:
         """`value` with a tensor to be filled in the place of each origin. State that is there already is reused."""
-        if isinstance(value, Origin):
+        if isinstance(value, TensorSource):
             tensor = _state_tensor(value, parameter, key, old, self._arena)
             self._wants.append((value, tensor))
             return tensor
@@ -177,7 +181,7 @@ class OptimizerLoad:
         return value
 
 
-def _state_tensor(origin: Origin, parameter: Tensor | None, key: Hashable, old: Any, arena: Arena) -> Tensor:
+def _state_tensor(origin: TensorSource, parameter: Tensor | None, key: Hashable, old: Any, arena: Arena) -> Tensor:
     if parameter is None or key == "step":
         return torch.empty(origin.shape, dtype=origin.dtype, device="cpu")
     if origin.shape == parameter.shape:
@@ -196,9 +200,9 @@ def _pair_groups(saved: list[Any], ids: dict[str, Hashable], own: Groups, everyw
     """For each of this rank's groups, the index of the saved group with the same parameters."""
     live = [name for group in everywhere for name in group]
     if lacking := [name for name in live if name not in ids]:
-        raise _misfit(f"the saved optimizer did not have {some(lacking)}")
+        raise _misfit(f"the saved optimizer did not have {format_list(lacking)}")
     if extra := sorted(ids.keys() - set(live)):
-        raise _misfit(f"the saved optimizer also had {some(extra)}")
+        raise _misfit(f"the saved optimizer also had {format_list(extra)}")
     group_of = {saved_id: index for index, group in enumerate(saved) for saved_id in group["params"]}
     found = [{group_of[ids[name]] for name in group} for group in own]
     taken = [index for indices in found for index in indices]
@@ -212,7 +216,7 @@ def _check_kind(optimizer: Optimizer, groups: list[Any]) -> None:
     # torch fills in the options that older releases lacked, but never these.
     defining = ("lr", "betas", "momentum", "alpha", "rho", "etas", "lambd", "lr_decay", "beta2_decay", "max_iter")
     if absent := [key for key in defining if key in optimizer.defaults and any(key not in group for group in groups)]:
-        raise _misfit(f"it was not saved by {type(optimizer).__name__}, since its groups lack {some(absent)}")
+        raise _misfit(f"it was not saved by {type(optimizer).__name__}, since its groups lack {format_list(absent)}")
 
 
 def _check_shapes(optimizer: Optimizer, name: str, parameter: Tensor, state: Any) -> None:
@@ -220,7 +224,7 @@ def _check_shapes(optimizer: Optimizer, name: str, parameter: Tensor, state: Any
     if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS):
         return
     for key, value in state.items():
-        if isinstance(value, Origin) and value.shape and value.shape != parameter.shape:
+        if isinstance(value, TensorSource) and value.shape and value.shape != parameter.shape:
             sizes = zip(value.shape, parameter.shape, strict=False)
             factored = key in ("row_var", "col_var") and all(size in (1, full) for size, full in sizes)
             if not factored and key != "step":

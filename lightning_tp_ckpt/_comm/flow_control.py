@@ -1,4 +1,4 @@
-"""Tells the ranks how many buckets the hub is ready for, so that none waits for storage inside a transfer."""
+"""Tells the ranks how many buckets the I/O rank is ready for, so that none waits for storage inside a transfer."""
 
 import collections
 from collections.abc import Sequence
@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 
-from lightning_tp_ckpt._engine.team import Team, tree_neighbours
+from lightning_tp_ckpt._comm.control import ControlGroup, tree_neighbours
 
 _STOP = -1
 _UNCONFIRMED = 4  # announcements on their way at once
 
 
-class Gate:
+class FlowControl:
     """A rank may wait for the buckets below `open_for`, and post receives for `lead` more.
 
-    A receive cannot be taken back. So when the hub fails, `end` drops to the last bucket that any rank may have
+    A receive cannot be taken back. So when the I/O rank fails, `end` drops to the last bucket that any rank may have
     posted, and all ranks go on to there.
     """
 
-    def __init__(self, team: Team, members: Sequence[int], count: int, lead: int) -> None:
-        self._team, self._tag, self._lead = team, team.new_tag(), lead
-        self._parent, self._children = tree_neighbours(members, team.rank)
+    def __init__(self, control: ControlGroup, members: Sequence[int], count: int, lead: int) -> None:
+        self._control, self._tag, self._lead = control, control.new_tag(), lead
+        self._parent, self._children = tree_neighbours(members, control.rank)
         self._sent: collections.deque[Any] = collections.deque()
         self.open_for, self.end = 0, count
 
     def offer(self, number: int, ready: int | None) -> None:
-        """On the hub, before it serves bucket `number`. `ready` is how many it can serve, or `None` if it failed."""
+        """On the I/O rank, before it serves bucket `number`. `ready` is how many it can serve, `None` if it failed."""
         if self.open_for == self.end:
             return
         if ready is None:
@@ -36,12 +36,12 @@ class Gate:
 
     def listen(self) -> None:
         token = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._team.group.recv([token], self._parent, self._tag).wait(self._team.patience)
+        self._control.group.recv([token], self._parent, self._tag).wait(self._control.patience)
         self._announce(int(token))
 
     def flush(self, keep: int = 0) -> None:
         while len(self._sent) > keep:
-            self._sent.popleft().wait(self._team.patience)
+            self._sent.popleft().wait(self._control.patience)
 
     def _announce(self, word: int) -> None:
         if word == _STOP:
@@ -49,4 +49,4 @@ class Gate:
         self.open_for = self.end if word == _STOP else word
         self.flush(keep=_UNCONFIRMED)
         for child in self._children:
-            self._sent.append(self._team.group.send([torch.tensor([word], device="cpu")], child, self._tag))
+            self._sent.append(self._control.group.send([torch.tensor([word], device="cpu")], child, self._tag))

@@ -1,0 +1,1 @@
+"""Other programs' names and layouts for the same weights."""

@@ -1,0 +1,1 @@
+"""Tensors whose values are described, and only computed when they are needed."""

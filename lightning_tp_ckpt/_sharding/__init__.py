@@ -1,0 +1,1 @@
+"""Boxes, and which boxes of a tensor each rank holds."""
