@@ -1,5 +1,6 @@
 """Styles and plans."""
 
+import copy
 import os
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
-from lightning_tp_ckpt import TensorParallelStrategy, apply_tp_plan
+from lightning_tp_ckpt import TensorParallelStrategy, apply_tp_plan, save_checkpoint
 
 
 class FusedBlock(nn.Module):
@@ -89,6 +90,22 @@ def test_each_part_of_a_fused_weight_is_cut_by_itself():
         return [layer.bias.to_local().tolist() for layer in model]
 
     assert run(2, main) == [[[0, 1, 4, 6], [0, 1, 4, 5]], [[2, 3, 5, 7], [2, 3, 6, 7]]]
+
+
+def test_layers_of_one_size_keep_their_different_parts_through_copies_and_arithmetic():
+    ratios = ["4,1,1", "1,1,4", "1,1,1,1,1,1"]
+    whole = nn.Sequential(*(nn.Linear(2, 48) for _ in ratios))
+
+    def main(_):
+        plan = {str(n): f"packed_colwise:{ratio}" for n, ratio in enumerate(ratios)}
+        model = copy.deepcopy(apply_tp_plan(whole, world_mesh(), plan))
+        for layer in model:
+            layer.weight = nn.Parameter(torch.zeros_like(layer.weight) + layer.weight.detach() * 2)
+        save_checkpoint("doubled.pt", model)
+
+    run(2, main)
+    truth = {key: value * (2 if "weight" in key else 1) for key, value in weights(whole).items()}
+    assert_same(saved("doubled.pt")["state_dict"], truth)
 
 
 def test_an_embedding_keeps_its_padding_row_and_its_bounds_with_an_empty_shard():

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from lightning_tp_ckpt._sharding.layout import chunk, fused_placement, wrap
+from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, wrap
 
 NAMES = (
     "colwise",
@@ -113,7 +113,8 @@ class _LocalStyle(ParallelStyle):
             data = torch.cat([cut[rank] for rank in range(degree) for cut in cuts], dim)
         sharded = distribute_tensor(data, self.mesh, [placement])
         if parts and dim is not None and degree > 1:
-            sharded = wrap(sharded.to_local(), self.mesh, [fused_placement(dim, parts)], whole.shape)
+            mesh, placement = fused_sharding(self.mesh, dim, parts)
+            sharded = wrap(sharded.to_local(), mesh, [placement], whole.shape)
         module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
 
     def _fan_out(self, tensor: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """Which elements of a tensor a rank holds. The only user of DTensor's private names."""
 
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,24 +40,29 @@ class Piece(NamedTuple):
     local: Shape
 
 
-# torch's strided placement says only how many equal parts a dim has. For parts that differ (query, key and value
-# with fewer key heads) it counts their common unit, and this table maps (dim size, that count) to the parts. The
-# placement survives copies and arithmetic, so optimizer state and averaged weights are laid out right too.
-_UNEQUAL_PARTS: dict[tuple[int, int], Shape] = {}
-_EQUAL_PARTS: set[tuple[int, int]] = set()
+_PARTS = " in parts "
 
 
-def fused_placement(dim: int, parts: Shape) -> Placement:
-    key = (sum(parts), sum(parts) // math.gcd(*parts))
-    equal = len(set(parts)) == 1
-    if _UNEQUAL_PARTS.get(key, parts) != parts or (not equal and key in _EQUAL_PARTS):
-        raise ValueError(f"two fused layers of size {key[0]} have parts that cannot be told apart; one has {parts}")
-    if equal:
-        _EQUAL_PARTS.add(key)
-    else:
-        _UNEQUAL_PARTS[key] = parts
-        _locate.cache_clear()
-    return _StridedShard(dim, split_factor=key[1])
+def fused_sharding(mesh: DeviceMesh, dim: int, ratio: Shape) -> tuple[DeviceMesh, Placement]:
+    """The mesh and placement of a tensor whose `dim` has parts in these proportions, each cut by itself.
+
+    torch's strided placement can only count equal parts, and every operation rebuilds it from that count. For parts
+    that differ (query, key and value with fewer key heads) it counts their common unit, and the proportions go into
+    the axis name of a copy of the one-axis `mesh`. Copies, arithmetic and FSDP2 all pass that name on, so gradients,
+    optimizer state and averaged weights are laid out right too.
+    """
+    ratio = tuple(share // math.gcd(*ratio) for share in ratio)
+    if len(set(ratio)) > 1:
+        (name,) = mesh.mesh_dim_names or ("",)
+        mesh = copy.copy(mesh)
+        mesh._mesh_dim_names = (name + _PARTS + ",".join(map(str, ratio)),)
+        mesh._hash = None
+    return mesh, _StridedShard(dim, split_factor=sum(ratio))
+
+
+def axis_names(mesh: DeviceMesh) -> tuple[str, ...]:
+    """The names of the mesh's axes, without the proportions that `fused_sharding` may have added."""
+    return tuple(name.partition(_PARTS)[0] for name in mesh.mesh_dim_names or ())
 
 
 def sharded_dim(placement: Placement) -> int | None:
@@ -109,8 +115,11 @@ def local_shape(layout: Layout, positions: Shape) -> Shape:
     return tuple(sum(length for _, length in dim) for dim in _runs(layout, positions))
 
 
-def layout_for(shape: Shape, mesh_shape: Shape, placements: Sequence[Placement]) -> tuple[Layout, Shape]:
-    """The layout, and the mesh axis of each of its cuts."""
+def layout_for(
+    shape: Shape, mesh_shape: Shape, placements: Sequence[Placement], names: Sequence[str] | None = None
+) -> tuple[Layout, Shape]:
+    """The layout, and the mesh axis of each of its cuts. `names` are the mesh's `mesh_dim_names`."""
+    names = names or [""] * len(mesh_shape)
     cuts: list[tuple[Cut, int]] = []
     for dim in range(len(shape)):
         axes = [a for a, p in enumerate(placements) if sharded_dim(p) in (dim, dim - len(shape))]
@@ -118,17 +127,19 @@ def layout_for(shape: Shape, mesh_shape: Shape, placements: Sequence[Placement])
         late: list[int] = []
         while len(axes) > 1 and any(isinstance(placements[axis], _StridedShard) for axis in axes):
             late.insert(0, axes.pop(0))
-        cuts += [(Cut(dim, mesh_shape[axis], _parts(shape[dim], placements[axis])), axis) for axis in axes]
+        cuts += [(Cut(dim, mesh_shape[axis], _parts(shape[dim], placements[axis], names[axis])), axis) for axis in axes]
         cuts += [(Cut(dim, mesh_shape[axis]), axis) for axis in late]
     cuts = [(cut, axis) for cut, axis in cuts if cut.ways > 1]
     return Layout(shape, tuple(cut for cut, _ in cuts)), tuple(axis for _, axis in cuts)
 
 
-def _parts(size: int, placement: Placement) -> Shape:
+def _parts(size: int, placement: Placement, axis_name: str) -> Shape:
     if not isinstance(placement, _StridedShard):
         return ()
     count = int(placement.split_factor)
-    return _UNEQUAL_PARTS.get((size, count)) or tuple(chunk(size, count, i)[1] for i in range(count))
+    if ratio := axis_name.partition(_PARTS)[2]:
+        return tuple(size // count * int(share) for share in ratio.split(","))
+    return tuple(chunk(size, count, i)[1] for i in range(count))
 
 
 def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
@@ -141,7 +152,9 @@ def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
         return None
     if any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in spec.shard_order or ()):
         raise CheckpointError(f"a DTensor with the shard order {spec.shard_order} is not supported")
-    layout, positions, expected = _locate(tuple(tensor.shape), spec.mesh.shape, spec.placements, tuple(coordinate))
+    layout, positions, expected = _locate(
+        tuple(tensor.shape), spec.mesh.shape, spec.placements, spec.mesh.mesh_dim_names, tuple(coordinate)
+    )
     actual = tensor._local_tensor.shape
     if actual != expected and (actual.numel() or math.prod(expected)):
         raise CheckpointError(
@@ -152,8 +165,10 @@ def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _locate(shape: Shape, mesh: Shape, placements: Any, coordinate: Shape) -> tuple[Layout, Shape, Shape]:
-    layout, axes = layout_for(shape, mesh, placements)
+def _locate(
+    shape: Shape, mesh: Shape, placements: tuple[Placement, ...], names: tuple[str, ...] | None, coordinate: Shape
+) -> tuple[Layout, Shape, Shape]:
+    layout, axes = layout_for(shape, mesh, placements, names)
     positions = tuple(coordinate[axis] for axis in axes)
     return layout, positions, local_shape(layout, positions)
 
