@@ -1,12 +1,51 @@
-"""Background threads for I/O."""
+"""Daemon threads for storage calls, which their caller can give up on when they make no progress."""
 
+import concurrent.futures
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any, TypeVar
 
+from lightning_tp_ckpt._base.errors import CheckpointError
+
 T = TypeVar("T")
+
+
+class StorageStalled(CheckpointError):
+    """A task made no progress for `io_timeout`. The storage call that it is stuck in may still take effect."""
+
+
+class Progress:
+    """When the tasks of one `Workers` last moved forward."""
+
+    def __init__(self) -> None:
+        self.last = time.monotonic()
+        self.abandoned = False
+
+    def note(self) -> None:
+        """Restarts the clock. In a task that has been given up on it raises, so that the task does nothing more."""
+        if self.abandoned:
+            raise StorageStalled("the task was given up on")
+        self.last = time.monotonic()
+
+
+class _Worker(threading.Thread):
+    progress: Progress
+
+
+def current_progress() -> Progress:
+    """The clock of the task on this thread, for a task that hands its work to further threads."""
+    thread = threading.current_thread()
+    return thread.progress if isinstance(thread, _Worker) else Progress()
+
+
+def note_progress() -> None:
+    """Says that the task on this thread is moving forward. On any other thread than a worker it does nothing."""
+    if isinstance(thread := threading.current_thread(), _Worker):
+        thread.progress.note()
 
 
 class Workers:
@@ -17,15 +56,36 @@ class Workers:
     """
 
     def __init__(self, count: int) -> None:
-        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count)]
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = queue.SimpleQueue()
+        self._progress = Progress()
+        self._threads = [_Worker(target=self._work, daemon=True) for _ in range(count)]
         for thread in self._threads:
+            thread.progress = self._progress
             thread.start()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._tasks.put((future, task))
         return future
+
+    def result(self, future: Future[T], io_timeout: timedelta) -> T:
+        """Waits for a task for as long as these threads make progress, and returns or raises what it did.
+
+        Raises:
+            StorageStalled: after `io_timeout` without progress. Every task then ends at its next `note_progress`.
+        """
+        started = time.monotonic()
+        while not future.done():
+            left = max(started, self._progress.last) + io_timeout.total_seconds() - time.monotonic()
+            if left <= 0:
+                self._progress.abandoned = True
+                raise StorageStalled(f"storage made no progress for {io_timeout} (io_timeout)")
+            concurrent.futures.wait([future], min(left, threading.TIMEOUT_MAX))
+        return future.result()
+
+    def abandon(self) -> None:
+        """Makes every task end at its next `note_progress`."""
+        self._progress.abandoned = True
 
     def close(self, seconds: float) -> None:
         """Lets the threads end after the tasks that are not cancelled, and waits up to `seconds` for each."""
@@ -43,3 +103,13 @@ class Workers:
                 except BaseException as error:
                     future.set_exception(error)
             del item, future, task
+
+
+def run_watched(task: Callable[[], T], io_timeout: timedelta) -> T:
+    """Runs a task on a thread of its own, and raises `StorageStalled` if it makes no progress for `io_timeout`."""
+    workers = Workers(1)
+    try:
+        return workers.result(workers.submit(task), io_timeout)
+    finally:
+        workers.abandon()
+        workers.close(0)

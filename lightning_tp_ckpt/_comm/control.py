@@ -1,8 +1,10 @@
 """Small messages between the ranks, and failing together.
 
-They travel on a gloo group of their own, with a timeout for each message, so ranks can outwait a slow disk without
-tripping the timeout of the group that carries tensors. They follow a binary tree, so no rank's share grows with the
-number of ranks.
+The messages travel on a gloo group of their own, so ranks can outwait a slow disk without tripping the timeout of the
+group that carries tensors. They follow a binary tree, so no rank's share grows with the number of ranks.
+
+Inside `together`, a rank waits for the others for as long as they are alive. It is therefore up to each rank to
+notice that its own storage has stalled: every storage call belongs in `run_io`.
 """
 
 import contextlib
@@ -11,9 +13,9 @@ import hashlib
 import itertools
 import os
 import pickle
+import secrets
 import socket
 import struct
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -23,20 +25,20 @@ import torch.distributed as dist
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.workers import run_watched
+from lightning_tp_ckpt._comm.side_groups import TAGS, Heartbeat, Lane, forget, sever, side_group
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 _ENVELOPE = 2048  # bytes; a shorter message takes one trip, with its length
 _LENGTH = struct.Struct("<Q")
 _GRACE = timedelta(seconds=2)  # lets the rank that is stuck be the first to say so
-_TAGS = 2**20
-
-_sessions = itertools.count(1)
-_side_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_UNLIMITED = timedelta(days=365)
 
 
 def _final(text: str) -> CheckpointError:
-    """An error that needs no more agreeing."""
+    """An error that all ranks already share, and that `together` therefore lets through."""
     error = CheckpointError(text)
     error.__dict__["_agreed"] = True
     return error
@@ -54,6 +56,7 @@ def collective_timeout() -> timedelta:
 
 @contextlib.contextmanager
 def delivering() -> Iterator[None]:
+    """Turns the error of a failed send or receive into `Lost`."""
     try:
         yield
     except RuntimeError as error:
@@ -61,26 +64,38 @@ def delivering() -> Iterator[None]:
 
 
 class ControlGroup:
-    """All ranks, for the length of one load or save. Without a process group it is one rank, and sends nothing."""
+    """All ranks, for the length of one load or save. With `alone` or no process group it is one rank.
 
-    def __init__(self, action: str, name: str, io_timeout: timedelta) -> None:
+    An error reads "Cannot `action` `name`: the cause; `outcome`." Keep `outcome` true at every moment, on every rank.
+    """
+
+    group: dist.ProcessGroup  # once assembled, if there are several ranks
+
+    def __init__(self, action: str, name: str, io_timeout: timedelta, *, alone: bool = False) -> None:
         self.action, self.name = action, name
         self.outcome = ""
         self.io_timeout = io_timeout
-        self.patience = io_timeout + _GRACE
-        active = dist.is_available() and dist.is_initialized()
+        active = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if active else (0, 1)
         self.hosts: list[Hashable] = [None]
-        self.group: Any = None
-        self._lane = "foreground"
-        self._arrived = False
-        self._tags = itertools.count(1)
+        self.group = None  # type: ignore[assignment]
+        self._lane: Lane = "foreground"
+        self._silence = io_timeout + _GRACE
+        self._arrived = self._inside = False
+        self._heartbeat: Heartbeat | None = None
+        self._heartbeat_tag = 1
+        self._tags = itertools.count(2)
+
+    @property
+    def patience(self) -> timedelta:
+        """How long to wait for a message on `group`. A running heartbeat ends the wait if a rank is lost."""
+        return self._silence if self._heartbeat is None else _UNLIMITED
 
     def assemble(self, setting: T, within: timedelta | None = None, node: Hashable = None) -> T:
         """The first call, inside `together`. Waits for every rank, and returns rank 0's `setting`."""
         if self.size == 1:
             return setting
-        patience, self.patience = self.patience, within or self.patience
+        silence, self._silence = self._silence, within or self._silence
         self._connect()
         # Ranks in different containers may share a host name, and the launcher's node number tells them apart.
         if node is None:
@@ -93,40 +108,39 @@ class ControlGroup:
                 raise CheckpointError(f"rank {strays[0]} came to {arrivals[strays[0]][0]} instead")
             numbers: dict[Hashable, int] = {}
             hosts = [numbers.setdefault(host, len(numbers)) for _, host in arrivals]
-            return self.name, setting, next(_sessions), hosts
+            return self.name, setting, 1 + secrets.randbelow(TAGS), hosts
 
-        self.name, setting, number, hosts = self.share((self.action, (socket.gethostname(), str(node))), combine)
-        self.hosts, self._tags = list(hosts), itertools.count(number * 16 % _TAGS)
-        self.patience, self._arrived = patience, True
+        self.name, setting, tag, hosts = self.share((self.action, (socket.gethostname(), str(node))), combine)
+        self.hosts, self._heartbeat_tag, self._tags = list(hosts), tag, itertools.count(tag + 1)
+        self._silence, self._arrived = silence, True
+        self._start_heartbeat(self._silence)
         return setting
 
     def in_background(self) -> "ControlGroup":
         """The same ranks on another group, for a thread that runs beside training. Every rank must call it."""
         control = copy.copy(self)
-        control._lane = "background"
+        control._lane, control._heartbeat, control._inside = "background", None, False
         if self.size > 1:
             control._connect()
         return control
 
-    def _connect(self) -> None:
-        groups = _side_groups.setdefault(dist.group.WORLD, {})
-        if self._lane not in groups:
-            with delivering():
-                groups[self._lane] = dist.new_group(backend="gloo", timeout=max(self.patience, _GRACE))
-        self.group = groups[self._lane]
-
-    def _disconnect(self) -> None:
-        """Passes a loss on to the ranks that wait for this one: gloo drops all its connections when a wait expires."""
-        if _side_groups.get(dist.group.WORLD, {}).pop(self._lane, None) is not None:
-            parent, children = tree_neighbours(range(self.size), self.rank)
-            for peer in {parent or 0, *children} - {self.rank}:
-                with contextlib.suppress(RuntimeError):
-                    never = self.group.recv([torch.empty(1, device="cpu")], peer, 2 * _TAGS)
-                    never.wait(timedelta(milliseconds=1))
-
     def new_tag(self) -> int:
         """A tag for one conversation, apart from any that an earlier failure left unfinished."""
-        return 1 + next(self._tags)
+        return next(self._tags)
+
+    def run_io(self, task: Callable[[], T]) -> T:
+        """Runs storage calls for this rank alone, on any thread, and gives up after `io_timeout` without progress.
+
+        Each read or write of a file counts as progress, and so does `note_progress`. The task runs on another thread,
+        which is left behind if it is stuck, so it must not talk to other ranks.
+        """
+        inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+        def in_callers_mode() -> T:
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+                return task()
+
+        return run_watched(in_callers_mode, self.io_timeout)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -135,6 +149,9 @@ class ControlGroup:
         The body may call `share` and its kin freely: a rank that has failed answers whichever round its peers are in.
         Any other collective call must directly follow such a round.
         """
+        outermost, self._inside = not self._inside, True
+        if outermost and self._arrived:
+            self._start_heartbeat(max(self._silence, collective_timeout()))
         try:
             try:
                 yield
@@ -149,12 +166,39 @@ class ControlGroup:
             if not self._arrived:
                 cause = f"not all ranks arrived in time, and every rank must call {self.action}_checkpoint"
             raise _final(self._sentence(f"{cause}\n{error}")) from error
+        except (KeyboardInterrupt, SystemExit):
+            self._disconnect()
+            raise
+        finally:
+            if outermost:
+                heartbeat, self._heartbeat, self._inside = self._heartbeat, None, False
+                if heartbeat is not None:
+                    heartbeat.stop()
+
+    def _neighbours(self) -> list[int]:
+        parent, children = tree_neighbours(range(self.size), self.rank)
+        return [*children] if parent is None else [parent, *children]
+
+    def _start_heartbeat(self, first_silence: timedelta) -> None:
+        if self._inside and self._heartbeat is None:
+            peers = self._neighbours()
+            self._heartbeat = Heartbeat(self.group, peers, self._heartbeat_tag, self._silence, first_silence)
+
+    def _connect(self) -> None:
+        with delivering():
+            self.group = side_group(self._lane, max(self._silence, _GRACE))
+
+    def _disconnect(self) -> None:
+        """Passes a loss on to the ranks that wait for this one."""
+        if self.group is not None:
+            sever(self.group, self._neighbours())
+            forget(self.group)
 
     def agree(self) -> None:
         """Raises here if any rank has failed."""
         self.share(None, lambda _: None)
 
-    def share(self, value: Any, combine: Callable[[list[Any]], T]) -> T:
+    def share(self, value: V, combine: Callable[[list[V]], T]) -> T:
         """Rank 0 combines all ranks' values, and every rank gets the result."""
         return self._round(value, combine, None)
 
@@ -181,7 +225,7 @@ class ControlGroup:
         first = which.index(which[self.rank]) == self.rank
         return self.share([value] if first else [], lambda rows: [v for row in rows for v in row]), which, extras
 
-    def _round(self, value: Any, combine: Callable[[list[Any]], T], error: Exception | None) -> T:
+    def _round(self, value: V, combine: Callable[[list[V]], T], error: Exception | None) -> T:
         failures = {} if error is None else {self.rank: explain(error)}
         parent, children = tree_neighbours(range(self.size), self.rank)
         packed: dict[int, bytes] = {}
@@ -216,7 +260,7 @@ class ControlGroup:
         first, *rest = cause.splitlines()
         return "\n".join([f"Cannot {self.action} {self.name}: {first.rstrip('.')}; {self.outcome}.", *rest])
 
-    def send(self, value: Any, peer: int, tag: int = 0) -> None:
+    def send(self, value: object, peer: int, tag: int = 0) -> None:
         data = pickle.dumps(value)
         data = _LENGTH.pack(len(data)) + data
         with delivering():

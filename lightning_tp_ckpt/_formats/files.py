@@ -10,6 +10,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.workers import note_progress
 from lightning_tp_ckpt._formats.hub import download
 
 Location = str | os.PathLike[str] | IO[bytes]
@@ -75,6 +76,7 @@ class File:
                 f"{self.name} shrank or was truncated while it was read: "
                 f"got {got} of the {wanted} bytes at offset {offset}"
             )
+        note_progress()
         with self._lock:
             self.bytes_read += wanted
 
@@ -121,6 +123,7 @@ class LocalFile(File):
             if read(descriptor, run, offset) != length:
                 self.read_into(offset, run)  # finishes the run, or says what is wrong
             offset += stride
+        note_progress()
         with self._lock:
             self.bytes_read += len(view)
 
@@ -209,6 +212,7 @@ def _read_stream(stream: IO[bytes], offset: int, views: Sequence[memoryview], wa
     while got < wanted and (part := stream.read(wanted - got)):
         parts.append(part)
         got += len(part)
+        note_progress()
     return _spread(b"".join(parts), views, wanted)
 
 
