@@ -5,6 +5,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asking must not s
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+import gpu_runner
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
@@ -14,9 +15,8 @@ import lightning_tp_ckpt  # noqa: F401
 torch.set_num_threads(1)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def pytest_collection_modifyitems(config, items):
+    gpu_runner.delegate(config, items)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Runs a function on several real processes, joined by gloo, with a deadline."""
+"""Runs a function on several real processes, joined by gloo or NCCL, with a deadline."""
 
 import contextlib
 import logging
@@ -12,6 +12,8 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import devices
+import torch
 import torch.distributed as dist
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
@@ -21,17 +23,24 @@ from lightning_tp_ckpt import CheckpointError
 DIED = "died"
 
 
-def _rank_main(rank, world, function, scratch, timeout, hosts, backend):
+def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
     per_host = world // hosts
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % per_host), NODE_RANK=str(rank // per_host))
     os.environ.update(WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     rank_zero_only.rank = rank
+    torch.set_num_threads(1)  # renews the thread pool after the fork, which the threads of autograd would race to do
     if rank:
         os.makedirs(f".rank{rank}", exist_ok=True)
         os.chdir(f".rank{rank}")
     try:
-        store = dist.FileStore(f"{scratch}/store", world)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout))
+        options = {"store": dist.FileStore(f"{scratch}/store", world), "timeout": timedelta(seconds=timeout)}
+        if backend == "nccl":
+            device = devices.prepare_rank(rank, rank % per_host, world, hosts, scratch)
+            if bind:
+                torch.cuda.set_device(device)
+                options["device_id"] = device
+        if backend is not None:
+            dist.init_process_group(backend, rank=rank, world_size=world, **options)
         result = function(rank)
         outcome = pickle.dumps((True, None if isinstance(result, Trainer) else result))
     except BaseException:
@@ -43,11 +52,14 @@ def _rank_main(rank, world, function, scratch, timeout, hosts, backend):
     time.sleep(3600)  # a rank that left would end its peers' waits for them, and hide a hang
 
 
-def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", may_die=()):
-    """Returns what `function(rank)` returned on each rank."""
+def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", bind=True, may_die=()):
+    """Returns what `function(rank)` returned on each rank.
+
+    With NCCL each rank sets its device and binds the group to it, as Lightning does, unless `bind` is false.
+    """
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (world, function, scratch, timeout, hosts, backend)
+        arguments = (world, function, scratch, timeout, hosts, backend, bind)
         processes = [context.Process(target=_rank_main, args=(rank, *arguments)) for rank in range(world)]
         results, end = {}, time.monotonic() + deadline
         try:
@@ -69,6 +81,14 @@ def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", m
                     process.kill()
                     process.join()
     return [results[rank] for rank in range(world)]
+
+
+def alone(function, **options):
+    """What `function()` returns in a process of its own, without a process group.
+
+    A `gpu` test trains its single-device reference in here: no rank can be forked after CUDA or autograd has started.
+    """
+    return run(1, lambda _: function(), backend=None, **options)[0]
 
 
 def failure(function, *args, kind=CheckpointError, **kwargs):

@@ -12,16 +12,9 @@ from lightning_tp_ckpt import load_checkpoint, save_checkpoint
 pytestmark = pytest.mark.gpu
 
 
-def need_cards(world, backend):
-    if backend == "nccl" and torch.cuda.device_count() < world:
-        pytest.skip(f"NCCL needs {world} devices for {world} ranks")
-
-
 @pytest.mark.parametrize("buffer_bytes", [2**28, 2000])
 @pytest.mark.parametrize(("world", "backend"), [(1, "nccl"), (2, "nccl"), (4, "nccl"), (2, "gloo")])
 def test_a_load_and_a_save_change_no_bit(world, backend, buffer_bytes):
-    need_cards(world, backend)
-
     def write(_):  # an optimizer step asks about CUDA, and this process must stay able to fork
         step(model := Net(), optimizer := torch.optim.AdamW(model.parameters()))
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "a.pt")
@@ -49,10 +42,7 @@ def test_a_load_and_a_save_change_no_bit(world, backend, buffer_bytes):
 @pytest.mark.parametrize("async_save", [False, True])
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_trainer_resumes_with_dropout_bit_for_bit(world, async_save):
-    need_cards(world, "nccl")
-
     def main(rank):
-        torch.cuda.set_device(rank)
         settings, common = {"tp_plan": PLAN, "async_save": async_save}, {"accelerator": "cuda"}
         fit(unbroken := Net(dropout=0.2), settings, max_epochs=2, **common)
         fit(Net(dropout=0.2), settings, save="a.ckpt", max_epochs=1, **common)
