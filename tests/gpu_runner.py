@@ -6,11 +6,13 @@ backward pass beside it. So that process only imports, and forks once for each t
 
 import contextlib
 import functools
+import importlib
 import multiprocessing.connection
 import os
 import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -107,16 +109,17 @@ class Server:
     def pytest_runtestloop(self, session):
         with contextlib.suppress(EOFError):
             while test := self._connection.recv():
-                (item,) = session.perform_collect([test])
+                importlib.import_module(Path(test.partition("::")[0]).stem)  # once for all of a file's tests
                 if (child := os.fork()) == 0:
-                    self._run(item)
+                    self._run(session, test)
                 if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
                     self._connection.send(("failed", f"the test's process ended with {status}", []))
         return True
 
-    def _run(self, item):
+    def _run(self, session, test):
         status = 1
         try:
+            (item,) = session.perform_collect([test])
             reports = runtestprotocol(item, log=False)
             report = next((report for report in reports if not report.passed), reports[-1])
             outcome, text = report.outcome, report.longreprtext
@@ -126,6 +129,8 @@ class Server:
                 )
             self._connection.send((outcome, text, reports[-1].sections))
             status = 0
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(status)
 
