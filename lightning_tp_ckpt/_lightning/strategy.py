@@ -1,8 +1,9 @@
 """The strategy: Lightning's hooks, each handed to the part that does the work."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -10,12 +11,15 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.utilities.types import ReduceOp
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
-from torch import Tensor
+from lightning.pytorch.strategies.strategy import TBroadcast
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.optim import Optimizer
-from torch.utils.data import SequentialSampler
+from torch.utils.data import DataLoader, SequentialSampler
 from typing_extensions import override
 
 from lightning_tp_ckpt._base.names import as_prefix
@@ -23,16 +27,14 @@ from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, a
 from lightning_tp_ckpt._checkpoint.arguments import check_preprocess
 from lightning_tp_ckpt._checkpoint.manifest import plain_state_dict
 from lightning_tp_ckpt._comm.control import collective_timeout
-from lightning_tp_ckpt._lightning import metrics, other_package, private
-from lightning_tp_ckpt._lightning.grad_sync import GradSync
+from lightning_tp_ckpt._lightning import metrics, other_package, private, signals
 from lightning_tp_ckpt._lightning.restoring import Restorer, WeightFiles, note_weights
 from lightning_tp_ckpt._lightning.resume_state import ResumeState, stream_number
 from lightning_tp_ckpt._lightning.saving import Saver
 from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
-from lightning_tp_ckpt._parallel import randomness
-from lightning_tp_ckpt._parallel.gradients import Gradients
-from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, group_of, sizes_of
-from lightning_tp_ckpt._parallel.replicas import BatchSync
+from lightning_tp_ckpt._lightning.steps import Groups, Steps
+from lightning_tp_ckpt._parallel import dropout, randomness
+from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, first_object, sizes_of
 from lightning_tp_ckpt._parallel.tp_plan import check_plan
 
 _NAME = "tensor_parallel"
@@ -48,7 +50,8 @@ class TensorParallelStrategy(ModelParallelStrategy):
         pipeline_parallel_size: Stages. Above 1, the mesh gains a "pipeline_parallel" axis.
         tp_plan: Module pattern to style, or "auto" for the plans of the transformers models inside the module.
             With `None`, `configure_model` shards.
-        initial_weights: Weights to start from when there is no checkpoint to resume.
+        initial_weights: Weights to start from: one source, or a list in which later ones override earlier ones. On a
+            resume they fill what the checkpoint lacks.
         prefix: Cut from the keys of a weight file. Without one, a prefix is found if exactly one fits.
         preprocess_fn: Edits a weight file's state dict, once, on rank 0.
         read_from: Who reads the checkpoint: "rank0", one rank per "node", or "all".
@@ -57,6 +60,8 @@ class TensorParallelStrategy(ModelParallelStrategy):
         async_save: Whether to write in the background, after a snapshot.
         save_distributed_checkpoint: Whether to write Lightning's sharded folder instead of one file.
         io_timeout: How long ranks wait for a reader or writer that makes no progress.
+        sync_batches: Whether the ranks of a replica compare their batches and generators before each step, and take
+            the first rank's if they differ.
         process_group_backend: The torch.distributed backend; by default that of the device.
         timeout: Bounds collective calls, and the transfers themselves.
     """
@@ -68,7 +73,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         data_parallel_size: int | Literal["auto"] = "auto",
         pipeline_parallel_size: int = 1,
         tp_plan: dict[str, str | ParallelStyle] | Literal["auto"] | None = None,
-        initial_weights: str | os.PathLike | None = None,
+        initial_weights: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
         prefix: str = "",
         preprocess_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         read_from: Literal["rank0", "node", "all"] = "rank0",
@@ -77,6 +82,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         async_save: bool = False,
         save_distributed_checkpoint: bool = False,
         io_timeout: timedelta | float = IO_TIMEOUT,
+        sync_batches: bool = True,
         process_group_backend: str | None = None,
         timeout: timedelta | None = default_pg_timeout,
     ) -> None:
@@ -95,7 +101,9 @@ class TensorParallelStrategy(ModelParallelStrategy):
         )
         options = Options(read_from, verify, buffer_bytes, as_duration("io_timeout", io_timeout))
         self._sizes = pipeline_parallel_size, data_parallel_size, tensor_parallel_size
-        self._tp_plan = tp_plan
+        self._tp_plan, self._sync_batches = tp_plan, sync_batches
+        self._groups: Groups | None = None
+        self._steps: Steps | None = None
         self._restorer = Restorer(self, options, WeightFiles(initial_weights, as_prefix(prefix), preprocess_fn))
         self._saver = Saver(self, options, async_save, save_distributed_checkpoint)
 
@@ -110,7 +118,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         self._launcher = private.Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     @contextlib.contextmanager
-    def _running(self, trainer: pl.Trainer, module: Any) -> Iterator[None]:
+    def _running(self, trainer: pl.Trainer, module: pl.LightningModule | None) -> Iterator[None]:
         """Surrounds one `fit`, `validate`, `test` or `predict`. All that is attached to the Trainer comes off here."""
         axis_sizes(*self._sizes, self.world_size, self.num_processes)  # fails before any process is started
         self._refuse_plugins()
@@ -118,6 +126,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
             note_weights(module)
         with contextlib.ExitStack() as self._run:
             self._run.callback(self._restorer.close)
+            self._run.callback(setattr, self, "_steps", None)
             yield
 
     def _refuse_plugins(self) -> None:
@@ -135,27 +144,31 @@ class TensorParallelStrategy(ModelParallelStrategy):
         module, device = self._module, self.root_device
         sizes = axis_sizes(*self._sizes, self.world_size, self.num_processes)
         mesh = private.mesh_of(module)
+        # The script may have made the process group itself, with a timeout of its own.
+        timeout = (
+            collective_timeout() if self._timeout is None or self._timeout == default_pg_timeout else self._timeout
+        )
         if mesh is None or sizes_of(mesh) != sizes:
             if is_sharded(module):
                 raise ValueError(f"this module is already sharded for {sizes_of(mesh)}; build a new one for {sizes}")
-            # The script may have made the process group itself, with a timeout of its own.
-            timeout = collective_timeout() if self._timeout in (None, default_pg_timeout) else self._timeout
-            mesh = build_mesh(device.type, sizes, timeout or default_pg_timeout)
+            mesh = build_mesh(device.type, sizes, timeout)
         self._device_mesh, self._data_parallel_size, self._tensor_parallel_size = mesh, sizes[DATA], sizes[TENSOR]
         private.give_mesh(module, mesh)
-        if (group := group_of(mesh, TENSOR)) is not None:
+        if self._groups is None or self._groups.mesh is not mesh:
+            self._groups = Groups(mesh, timeout)
+        if (group := self._groups.host.along.get(TENSOR)) is not None:
             randomness.follow_first(group, device)
-        self._batch_sync = BatchSync(mesh, device)
-        self._grad_sync = GradSync(Gradients(mesh, device))
-        self._sharding = Sharding(module.trainer, mesh, self._tp_plan)
+        self._run.enter_context(dropout.tracking_dtensors(mesh))
+        self._sharding = Sharding(module.trainer, mesh, self._groups.host, self._tp_plan, timeout)
         self._until_sharded = self._run.enter_context(contextlib.ExitStack())
         self._until_sharded.enter_context(self._sharding.intercept())
         self._run.enter_context(private.wrap_sampler_choice(module.trainer, self._needs_distributed_sampler))
         if module.trainer.state.fn == "fit":
             self._restorer.resume_state = ResumeState(module.trainer, mesh)
             self._restorer.resume_state.watch(self._run)
+        signals.watch(module.trainer, self._run)
 
-    def _needs_distributed_sampler(self, by_default: Callable[[Any], bool], loader: Any) -> bool:
+    def _needs_distributed_sampler(self, by_default: Callable[[DataLoader], bool], loader: DataLoader) -> bool:
         """Lightning's sampler always shuffles, so one replica keeps its own, and the order of a single device.
 
         Pipeline stages draw different random numbers, and can shuffle alike only by Lightning's.
@@ -171,15 +184,15 @@ class TensorParallelStrategy(ModelParallelStrategy):
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
-        assert self.accelerator is not None
+        assert self.accelerator is not None and self._groups is not None
         self.accelerator.setup(trainer)
-        self._sharding.finish(self._restorer.filled)
+        holders = self._sharding.finish(self._restorer.filled)
         self._restorer.filled = []
         randomness.branch(stream_number(self.device_mesh), self.root_device)
-        metrics.watch(self._module, self.device_mesh, self._run)
+        self._steps = Steps(trainer, self._groups, holders, self._sync_batches, self._run)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
-            self._grad_sync.watch(self.precision_plugin, self._run)
+            self._steps.gradients.watch(self._run)
         self.setup_precision_plugin()
 
     @override
@@ -199,6 +212,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
     @override
     def on_train_start(self) -> None:
         note_weights(self._module)
+        self._on_loop_start()
         if self._restorer.resume_state is not None:
             self._restorer.resume_state.on_train_start()
 
@@ -207,40 +221,83 @@ class TensorParallelStrategy(ModelParallelStrategy):
         if self._restorer.resume_state is not None:
             self._restorer.resume_state.on_train_end()
 
-    @override
-    def process_dataloader(self, dataloader: object) -> object:
-        if self._restorer.resume_state is not None:
-            self._restorer.resume_state.on_dataloader()
-        return dataloader
+    def _on_loop_start(self) -> None:
+        if self._steps is not None:
+            self._steps.on_loop_start()
+
+    on_validation_start = on_test_start = on_predict_start = _on_loop_start
 
     @override
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        return super().batch_to_device(self._batch_sync(batch), device, dataloader_idx)
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:
+        batch = batch if self._steps is None else self._steps.batch(batch)
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     @override
-    def post_backward(self, closure_loss: Tensor) -> None:
-        self._grad_sync.after_backward([] if self._module.automatic_optimization else self.optimizers)
+    def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
+        output = super().training_step(*args, **kwargs)
+        if self._steps is not None:
+            self._steps.after_training_step()
+        return output
 
     @override
-    def block_backward_sync(self) -> Any:
-        return self._grad_sync.without_averaging()
+    def validation_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
+        return self._after_step(super().validation_step(*args, **kwargs))
 
     @override
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        step = super().optimizer_step
-        return self._grad_sync.step(optimizer, closure, lambda wrapped: step(optimizer, wrapped, model, **kwargs))
+    def test_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
+        return self._after_step(super().test_step(*args, **kwargs))
+
+    def _after_step(self, output: STEP_OUTPUT) -> STEP_OUTPUT:
+        if self._steps is not None:
+            self._steps.after_step()
+        return output
 
     @override
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
+        """Lightning's own sequence, in which `on_after_backward` sees averaged gradients."""
+        self.pre_backward(closure_loss)
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self._module)
+        with contextlib.nullcontext() if self._steps is None else self._steps.backward(closure_loss):
+            self.precision_plugin.backward(closure_loss, self._module, optimizer, *args, **kwargs)
+        closure_loss = self.precision_plugin.post_backward(closure_loss, self._module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    @override
+    def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        return contextlib.nullcontext() if self._steps is None else self._steps.gradients.without_averaging()
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], object], model: nn.Module | None = None, **kwargs: object
+    ) -> object:
+        step = functools.partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        return step(closure) if self._steps is None else self._steps.gradients.step(optimizer, closure, step)
+
+    # Communicating
+
+    @override
+    def reduce(
+        self, tensor: object, group: dist.ProcessGroup | None = None, reduce_op: ReduceOp | str | None = "mean"
+    ) -> Tensor:
         """By default across replicas only, since the ranks of one replica all see the same samples."""
         if group is None and self._device_mesh is not None:
             group = self._device_mesh.get_group(DATA)
         return super().reduce(metrics.whole(tensor), group, reduce_op)
 
     @override
+    def broadcast(self, obj: TBroadcast, src: int = 0) -> TBroadcast:
+        """On the host, since callbacks such as `Timer` call it at every step and it must not wait for the device."""
+        if self._groups is None or not dist.is_initialized():
+            return super().broadcast(obj, src)
+        return first_object(obj if self.global_rank == src else None, self._groups.host.world, src)  # type: ignore[return-value]
+
+    @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        count = int(self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum"))
-        return count == self.world_size if all else count > 0
+        if self._groups is None or not dist.is_initialized():
+            return super().reduce_boolean_decision(decision, all)
+        dist.all_reduce(count := torch.tensor(int(decision), device="cpu"), group=self._groups.host.world)
+        return int(count) == self.world_size if all else int(count) > 0
 
     # Loading
 

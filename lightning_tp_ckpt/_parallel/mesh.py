@@ -1,18 +1,18 @@
-"""The strategy's device mesh."""
+"""The strategy's device mesh, and the process groups along its axes."""
 
 import math
 from datetime import timedelta
-from typing import Literal
+from typing import Literal, TypeVar
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
-from torch.distributed.tensor import DTensor
 
 PIPELINE, DATA, TENSOR = "pipeline_parallel", "data_parallel", "tensor_parallel"
 
 Size = int | Literal["auto"]
+T = TypeVar("T")
 
 
 def axis_sizes(pipeline: int, data: Size, tensor: Size, world: int, per_node: int) -> dict[str, int]:
@@ -48,17 +48,55 @@ def group_of(mesh: DeviceMesh, axis: str) -> dist.ProcessGroup | None:
     return mesh.get_group(axis) if sizes_of(mesh).get(axis, 1) > 1 else None
 
 
-class Reach:
-    """Tells whether a tensor's own mesh covers a group, in which case DTensor or FSDP2 looks after it there."""
+def new_group_along(mesh: DeviceMesh, axis: str, timeout: timedelta, backend: str | None = None) -> dist.ProcessGroup:
+    """Another process group with the ranks of this rank's group along `axis`. Every rank must call it."""
+    sizes = sizes_of(mesh)
+    rows = mesh.mesh.movedim(list(sizes).index(axis), -1).reshape(-1, sizes[axis]).tolist()
+    return dist.new_subgroups_by_enumeration(rows, timeout, backend)[0]
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._ranks = set(dist.get_process_group_ranks(group))
-        self._known: dict[DeviceMesh, bool] = {}
 
-    def __call__(self, tensor: Tensor) -> bool:
-        if not isinstance(tensor, DTensor):
-            return False
-        mesh = tensor.device_mesh
-        if mesh not in self._known:
-            self._known[mesh] = self._ranks <= set(mesh.mesh.flatten().tolist())
-        return self._known[mesh]
+class HostGroups:
+    """Process groups for CPU tensors, so that ranks can agree on something without waiting for their devices.
+
+    Attributes:
+        world: All ranks.
+        along: The group along each of the mesh's axes that has more than one rank.
+    """
+
+    def __init__(self, mesh: DeviceMesh, timeout: timedelta) -> None:
+        axes = [axis for axis, size in sizes_of(mesh).items() if size > 1]
+        self.world: dist.ProcessGroup
+        if dist.get_backend() == "gloo":
+            assert dist.group.WORLD is not None
+            self.world, self.along = dist.group.WORLD, {axis: mesh.get_group(axis) for axis in axes}
+        else:
+            self.world = dist.new_group(timeout=timeout, backend="gloo")
+            self.along = {
+                axis: new_group_along(mesh, axis, timeout, "gloo") if len(axes) > 1 else self.world for axis in axes
+            }
+
+    def maximum(self, values: list[float], *axes: str) -> list[float]:
+        """The largest of each value among the ranks along `axes`."""
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        for axis in axes:
+            if axis in self.along:
+                dist.all_reduce(tensor, dist.ReduceOp.MAX, self.along[axis])
+        return tensor.tolist()
+
+    def differ(self, checksums: list[int], axis: str) -> list[bool]:
+        """For each checksum, whether the ranks along `axis` have different ones."""
+        extremes = self.maximum([*checksums, *(-value for value in checksums)], axis)
+        return [most != -least for most, least in zip(extremes, extremes[len(checksums) :], strict=False)]
+
+
+def gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:
+    everyone = [value] * group.size()
+    dist.all_gather_object(everyone, value, group)
+    return everyone
+
+
+def first_object(value: T, group: dist.ProcessGroup, source: int = 0) -> T:
+    """The value of the group's first rank, or of the one numbered `source`."""
+    box = [value]
+    dist.broadcast_object_list(box, group=group, group_src=source)
+    return box[0]

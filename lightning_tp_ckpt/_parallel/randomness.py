@@ -9,13 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from isal.isal_zlib import crc32
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 
 from lightning_tp_ckpt._base.memory import byte_view
-from lightning_tp_ckpt._parallel.mesh import TENSOR
-from lightning_tp_ckpt._parallel.styles import is_transposed
+from lightning_tp_ckpt._parallel.mesh import first_object
 
 State = dict[str, Any]
 
@@ -44,7 +40,7 @@ def restore(state: State, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def set_aside(device: torch.device) -> Iterator[State]:
-    """The body's draws leave no trace."""
+    """Puts all generators back afterwards, so that what the body draws does not change later draws."""
     state = capture(device)
     try:
         yield state
@@ -53,17 +49,14 @@ def set_aside(device: torch.device) -> Iterator[State]:
 
 
 def digest(device: torch.device) -> int:
-    """Of torch's generators, which are the ones that dropout uses."""
+    """A checksum of torch's generators, which are the ones that dropout uses."""
     value = crc32(byte_view(torch.get_rng_state()))
     return crc32(byte_view(torch.cuda.get_rng_state(device)), value) if device.type == "cuda" else value
 
 
 def follow_first(group: dist.ProcessGroup, device: torch.device) -> None:
     """Every rank of the group takes the generators of its first."""
-    box = [capture(device) if dist.get_rank(group) == 0 else None]
-    dist.broadcast_object_list(box, group=group, group_src=0)
-    assert box[0] is not None
-    restore(box[0], device)
+    restore(first_object(capture(device), group), device)
 
 
 def branch(number: int, device: torch.device) -> None:
@@ -73,28 +66,3 @@ def branch(number: int, device: torch.device) -> None:
         torch.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
-
-
-class _Realign:
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh = mesh
-
-    def __call__(self, module: Any, args: Any, output: Any) -> None:
-        if module.training:
-            follow_first(self._mesh.get_group(), module.weight.device)
-
-
-def realign_after_uneven_shards(model: nn.Module, mesh: DeviceMesh) -> None:
-    """Dropout on shards of different sizes draws different counts, so the next replicated mask would differ.
-
-    The generators are made equal again after each row-wise layer whose input is cut unevenly.
-    """
-    for module in model.modules():
-        weight = module._parameters.get("weight")
-        if isinstance(weight, DTensor) and (isinstance(module, nn.Linear) or is_transposed(module)):
-            dim = 1 - is_transposed(module)
-            by_axis = dict(zip(weight.device_mesh.mesh_dim_names or (), weight.placements, strict=False))
-            by_rows = by_axis.get(TENSOR) == Shard(dim)
-            hooked = any(isinstance(hook, _Realign) for hook in module._forward_hooks.values())
-            if by_rows and weight.shape[dim] % mesh.size() and not hooked:
-                module.register_forward_hook(_Realign(mesh))

@@ -1,0 +1,164 @@
+"""Dropout under tensor parallelism: the same mask on copies of a tensor, and different masks on its shards.
+
+The ranks of a tensor-parallel group share their generators, which is right for copies. This module makes the
+exceptions for shards, and keeps the generators equal afterwards.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from isal.isal_zlib import crc32
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, _random
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._parallel.mesh import TENSOR
+from lightning_tp_ckpt._parallel.styles import is_transposed
+from lightning_tp_ckpt._sharding.layout import axis_names
+
+_IS_SHARD = "_tp_ckpt_is_shard"
+_DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # not those that drop whole channels, which may lie across shards
+
+
+@contextlib.contextmanager
+def tracking_dtensors(mesh: DeviceMesh) -> Iterator[None]:
+    """Gives torch the tracker that its random operations on DTensors consult, and takes it back afterwards.
+
+    Left alone on CUDA, the first such operation would broadcast rank 0's generator to the whole world: replicas would
+    share masks, and stages that draw nothing would never answer. On CPUs torch has none, and all shards draw alike.
+    """
+    before = _random._rng_tracker
+    if mesh.device_type == "cpu":
+        _random._rng_tracker = _CpuTracker()  # type: ignore[assignment]
+    elif before is None or isinstance(before, _CpuTracker):
+        _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+    try:
+        yield
+    finally:
+        _random._rng_tracker = before
+
+
+class _CpuTracker:
+    distribute_region_enabled = True
+
+    @contextlib.contextmanager
+    def _distribute_region(self, spec: DTensorSpec, generator: torch.Generator | None = None) -> Iterator[None]:
+        coordinate = spec.mesh.get_coordinate() or ()
+        place = [
+            at
+            for axis, at in enumerate(coordinate)
+            if not spec.placements[axis].is_replicate() and spec.mesh.size(axis) > 1
+        ]
+        with _drawing_from(generator), _own_stream(place, torch.device("cpu")) if place else contextlib.nullcontext():
+            yield
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """torch hands an operation's `generator` to the tracker, and lets the operation use the default one."""
+    if generator is None or generator is torch.default_generator:
+        yield
+        return
+    with torch.random.fork_rng([]):
+        torch.set_rng_state(generator.get_state())
+        yield
+        generator.set_state(torch.get_rng_state())
+
+
+@contextlib.contextmanager
+def _own_stream(place: list[int], device: torch.device) -> Iterator[None]:
+    """The body draws numbers that follow from the shared generator and `place`. The shared one moves on by one."""
+    state = _state(device)
+    seed = crc32(repr(place).encode(), crc32(byte_view(state)))
+    torch.cuda.manual_seed(seed) if device.type == "cuda" else torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        _set_state(state, device)
+        torch.rand(1, device=device)
+
+
+def _state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _set_state(state: Tensor, device: torch.device) -> None:
+    torch.cuda.set_rng_state(state, device) if device.type == "cuda" else torch.set_rng_state(state)
+
+
+@contextlib.contextmanager
+def watching_local_shards(model: nn.Module, host_group: dist.ProcessGroup, device: torch.device) -> Iterator[None]:
+    """Handles dropout on shards that are plain tensors, of which torch's tracker knows nothing.
+
+    Args:
+        host_group: The tensor-parallel ranks' group for CPU tensors.
+    """
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(module, _DROPOUTS) and module.p for module in model.modules()):
+            _draw_apart_on_outputs(model, host_group.rank(), stack)
+        _realign_after_uneven_shards(model, host_group, device, stack)
+        yield
+
+
+def _draw_apart_on_outputs(model: nn.Module, rank: int, stack: contextlib.ExitStack) -> None:
+    """A dropout module that is given the sharded output of a parallel layer draws a mask of its own on each rank.
+
+    The hooks are functions, which a deep copy of the model shares.
+    """
+    current = threading.local()
+
+    def note_whole_shape(module: nn.Module, args: object, output: object) -> None:
+        if module.training and not torch.compiler.is_compiling():
+            current.shape = output.shape if isinstance(output, DTensor) else None
+
+    def mark_shard(module: nn.Module, args: object, output: object) -> None:
+        if module.training and not torch.compiler.is_compiling():
+            whole = vars(current).pop("shape", None)
+            if whole is not None and isinstance(output, Tensor) and output.shape != whole:
+                setattr(output, _IS_SHARD, True)
+
+    def before_dropout(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if module.training and not torch.compiler.is_compiling() and args and hasattr(args[0], _IS_SHARD):
+            current.stream = contextlib.ExitStack()
+            current.stream.enter_context(_own_stream([rank], args[0].device))
+
+    def after_dropout(module: nn.Module, args: object, output: object) -> None:
+        if not torch.compiler.is_compiling() and (stream := vars(current).pop("stream", None)) is not None:
+            stream.close()
+
+    for module in model.modules():
+        if isinstance(module, _DROPOUTS):
+            stack.enter_context(module.register_forward_pre_hook(before_dropout))
+            stack.enter_context(module.register_forward_hook(after_dropout, always_call=True))
+        elif any(TENSOR in axis_names(p.device_mesh) for p in module.parameters(False) if isinstance(p, DTensor)):
+            stack.enter_context(module.register_forward_hook(note_whole_shape, prepend=True))
+            stack.enter_context(module.register_forward_hook(mark_shard))
+
+
+def _realign_after_uneven_shards(
+    model: nn.Module, host_group: dist.ProcessGroup, device: torch.device, stack: contextlib.ExitStack
+) -> None:
+    """Dropout on shards of different sizes draws different counts, so the next replicated mask would differ.
+
+    The generators are made equal again after each row-wise layer whose input is cut unevenly. A CUDA generator's
+    state is on the host, so this does not wait for the device.
+    """
+
+    @torch.compiler.disable
+    def realign(module: nn.Module, args: object, output: object) -> None:
+        if module.training:
+            dist.broadcast(state := _state(device), group=host_group, group_src=0)
+            _set_state(state, device)
+
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if isinstance(weight, DTensor) and (isinstance(module, nn.Linear) or is_transposed(module)):
+            dim = 1 - is_transposed(module)
+            by_axis = dict(zip(axis_names(weight.device_mesh), weight.placements, strict=False))
+            if by_axis.get(TENSOR) == Shard(dim) and weight.shape[dim] % host_group.size():
+                stack.enter_context(module.register_forward_hook(realign))
