@@ -129,7 +129,7 @@ def test_an_embedding_keeps_its_padding_row_and_its_bounds_with_an_empty_shard()
         (PLAN | {"blocks.*.upp": "colwise"}, r"blocks\.\*\.upp"),
         ({"blocks.*.norm": "colwise"}, "blocks.0.norm, which is a LayerNorm"),
         ({"head": "moe_tp_experts"}, "moe_tp_experts"),
-        ({"head.weight": "colwise"}, "head.weight"),
+        ({"blocks.*.norm.weight": "embedding_rowwise"}, "parameter blocks.0.norm.weight"),
         ({"head": "packed_colwise"}, "13 features"),
         ({"blocks.*.up": "colwise", "blocks.0.up": "rowwise"}, "two styles"),
         ("auto", "no transformers model"),

@@ -97,8 +97,7 @@ def test_a_model_built_whole_trains_and_one_built_on_meta_starts_as_transformers
     ("config", "message"),
     [
         (lambda: small("llama", hidden_size=18, num_attention_heads=9, num_key_value_heads=3), "work are 1, 3"),
-        (lambda: small("deepseek_v2", first_k_dense_replace=2), "'mla_kv_a_proj' is not supported"),
-        (lambda: AutoConfig.for_model("opt", hidden_size=12, num_hidden_layers=1), "no tensor-parallel plan"),
+        (lambda: AutoConfig.for_model("bloom", hidden_size=16, n_layer=1, vocab_size=9), "no tensor-parallel plan"),
     ],
 )
 def test_what_auto_cannot_do_is_refused_before_any_weight_is_read(config, message):

@@ -1,33 +1,64 @@
-"""transformers' style names as torch `ParallelStyle`s.
-
-torch's own styles serve wherever they can. The ones here cover what they cannot: fused and transposed weights,
-inputs that the degree does not divide, and embeddings with a padding row. They run the module's own `forward` on
-local tensors, and leave the collectives to DTensor.
-"""
+"""transformers' style names as torch `ParallelStyle`s. torch's own styles serve wherever they can."""
 
 import re
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
-from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, wrap
+from lightning_tp_ckpt._parallel import experts, layers
+from lightning_tp_ckpt._parallel.layers import Heads, is_linear, is_transposed
+from lightning_tp_ckpt._parallel.local_style import LocalStyle, Split
 
+SUMMED = "replicated_with_grad_allreduce"
+WITHIN_EXPERTS, WHOLE_EXPERTS = "moe_tp_experts", "ep_dispatch_experts"
 NAMES = (
     "colwise",
     "rowwise",
     "colwise_gather_output",
     "rowwise_split_input",
-    "embedding_rowwise",
-    "embedding_colwise",
-    "replicated_with_grad_allreduce",
+    "unit_colwise",
+    "unit_rowwise",
     "packed_colwise",
     "packed_rowwise",
+    "embedding_rowwise",
+    "embedding_colwise",
+    "replicate",
+    SUMMED,
+    "mla_kv_a_proj",
+    "sequence_parallel",
+    "local_params",
+    "all_reduce",
+    WITHIN_EXPERTS,
+    WHOLE_EXPERTS,
+    "grouped_gemm",
 )
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+
+
+@dataclass
+class Choice:
+    """What a plan says about one module."""
+
+    path: str
+    parent: nn.Module
+    style: str | ParallelStyle
+    parameters: dict[str, str] = field(default_factory=dict)  # the styles of those that it names
+    heads: Heads | None = None  # set for a key or value projection with heads that several ranks need
+
+    @property
+    def name(self) -> str:
+        """The style's name without its proportions; empty for a `ParallelStyle`."""
+        return parse(self.style)[0] if isinstance(self.style, str) else ""
 
 
 def parse(style: object) -> tuple[str, tuple[int, ...]]:
@@ -42,163 +73,104 @@ def parse(style: object) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, (found[2] or "1,1").split(","))) if name.startswith("packed_") else ()
 
 
-def is_transposed(module: nn.Module) -> bool:
-    """transformers' `Conv1D` is a linear layer that stores its weight as (in, out)."""
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+def style_for(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle | None:
+    """The style that carries out the choice, or `None` if the module stays as it is. It changes nothing yet."""
+    if not isinstance(choice.style, str):
+        return choice.style
+    if choice.name == "replicate":
+        return None
+    style = _for_layer(module, choice, degree) or _for_block(module, choice, degree)
+    if style is None:
+        kind = type(module).__name__
+        raise ValueError(f"the style {choice.style!r} does not apply to {choice.path}, which is a {kind}")
+    for name, split in style.splits.items() if isinstance(style, LocalStyle) else ():
+        split.check(f"{choice.path}.{name}", module.get_parameter(name), degree)
+    return style
 
 
-def style_for(style: str, module: Any, path: str, degree: int) -> ParallelStyle:
-    name, ratio = parse(style)
-    if name == "replicated_with_grad_allreduce":
-        return _SummedGradients()
+def apply_style(module: nn.Module, mesh: DeviceMesh, style: ParallelStyle) -> None:
+    parallelize_module(module, mesh, style)
+    if isinstance(style, ColwiseParallel | RowwiseParallel | LocalStyle):
+        module.register_forward_hook(_allow_edits)
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory, as a tensor that autograd does not take for a view."""
+
+    @staticmethod
+    def forward(ctx: object, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: object, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+def _allow_edits(module: nn.Module, args: object, output: object) -> object:
+    """`DTensor.to_local` returns a view that must not be edited in place, as `output += residual` would."""
+    if torch.compiler.is_compiling() or not isinstance(output, Tensor) or isinstance(output, DTensor):
+        return output
+    return _Alias.apply(output) if output.requires_grad else output
+
+
+def _for_layer(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle | None:
+    name, ratio = parse(choice.style)
+    if "wise" not in name:
+        return None
+    columns, whole = "colwise" in name, name.endswith(("_output", "_input"))
     if isinstance(module, nn.Embedding) and not ratio:
         if module.max_norm is not None or module.sparse or module.scale_grad_by_freq:
-            raise ValueError(f"{path} uses max_norm, sparse or scale_grad_by_freq, and cannot be sharded")
-        if "rowwise" in name:
-            return _VocabularyParallel()
+            raise ValueError(f"{choice.path} uses max_norm, sparse or scale_grad_by_freq, and cannot be sharded")
+        if not columns:
+            return layers.Vocabulary(module)
         return ColwiseParallel(output_layouts=None if name == "colwise" else Replicate())
-    if name.startswith("embedding") or not (isinstance(module, nn.Linear) or is_transposed(module)):
-        raise ValueError(f"the style {style!r} does not apply to {path}, which is a {type(module).__name__}")
-    columns, whole = "colwise" in name, name.endswith(("_output", "_input"))
-    size = module.weight.shape[columns == is_transposed(module)]
-    if ratio and size % (sum(ratio) * degree):
-        raise ValueError(f"{path} has {size} features, which cannot be {len(ratio)} parts {ratio} each cut in {degree}")
-    if ratio or is_transposed(module) or (name == "rowwise" and size % degree):
-        parts = tuple(size // sum(ratio) * share for share in ratio)
-        return (_Columns if columns else _Rows)(parts, whole)
+    if name.startswith("embedding") or not is_linear(module):
+        return None
+    plain = not (ratio or is_transposed(module) or choice.heads)
     if columns:
-        return ColwiseParallel(output_layouts=Replicate() if whole else None)
-    return RowwiseParallel(input_layouts=Replicate() if whole else None)
+        if plain:
+            return ColwiseParallel(output_layouts=Replicate() if whole else None)
+        return layers.Columns(module, ratio, whole, choice.heads)
+    if plain and (whole or layers.features(module)[0] % degree == 0):
+        return RowwiseParallel(input_layouts=Replicate() if whole else None)
+    return layers.Rows(module, ratio, whole)
 
 
-class _LocalStyle(ParallelStyle):
-    """Swaps a module's attributes for local ones while its `forward` runs. One instance serves one module."""
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        self.mesh = device_mesh
-        self._swapped: list[tuple[dict[str, Any], str, Any]] = []
-        self._shard(module)
-        module.register_forward_pre_hook(self._before)
-        module.register_forward_hook(self._restore, always_call=True, prepend=True)
-        module.register_forward_hook(self._after)
-        return module
-
-    def _shard(self, module: Any) -> None:
-        pass
-
-    def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
-        raise NotImplementedError
-
-    def _after(self, module: Any, args: tuple[Any, ...], output: Any) -> Any:
-        return output
-
-    def _swap(self, module: nn.Module, name: str, value: Any) -> None:
-        table: Any = module._parameters if name in module._parameters else vars(module)
-        self._swapped.append((table, name, table[name]))
-        table[name] = value
-
-    def _restore(self, *_: Any) -> None:
-        while self._swapped:
-            table, name, value = self._swapped.pop()
-            table[name] = value
-
-    def _distribute(self, module: nn.Module, name: str, dim: int | None, parts: tuple[int, ...] = ()) -> None:
-        whole, degree = getattr(module, name), self.mesh.size()
-        if whole is None:
-            return
-        placement: Placement = Replicate() if dim is None else Shard(dim)
-        data = whole.detach()
-        if parts and dim is not None:
-            cuts = [part.chunk(degree, dim) for part in data.split(list(parts), dim)]
-            data = torch.cat([cut[rank] for rank in range(degree) for cut in cuts], dim)
-        sharded = distribute_tensor(data, self.mesh, [placement])
-        if parts and dim is not None and degree > 1:
-            mesh, placement = fused_sharding(self.mesh, dim, parts)
-            sharded = wrap(sharded.to_local(), mesh, [placement], whole.shape)
-        module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
-
-    def _fan_out(self, tensor: Tensor) -> Tensor:
-        """A replicated tensor that each rank uses for its own part, so that its gradient is the ranks' sum."""
-        if not isinstance(tensor, DTensor):
-            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()], run_check=False)
-        return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-
-    def _sum(self, tensor: Tensor) -> Tensor:
-        return DTensor.from_local(tensor, self.mesh, [Partial()], run_check=False).full_tensor()
+def _for_block(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle | None:
+    name, path = choice.name, choice.path
+    if name == "sequence_parallel":
+        return SequenceParallel(use_local_output=True)
+    if name == "mla_kv_a_proj":
+        width = getattr(choice.parent, "qk_rope_head_dim", None)
+        if not isinstance(width, int):
+            raise ValueError(f"'mla_kv_a_proj' needs the parent of {path} to have a qk_rope_head_dim")
+        return layers.SharedRotaryKey(width)
+    if name in (WHOLE_EXPERTS, "grouped_gemm") and experts.expert_count(module):
+        if other := [key for key, style in choice.parameters.items() if "wise" in style]:
+            raise ValueError(f"{path} keeps its experts whole, so {other[0]} cannot be {choice.parameters[other[0]]!r}")
+        return experts.WholeExperts(module, path, degree)
+    splits = {
+        key: split
+        for key, style in choice.parameters.items()
+        if (split := _split_for(style, module.get_parameter(key), f"{path}.{key}".lstrip(".")))
+    }
+    if name == WITHIN_EXPERTS and experts.expert_count(module):
+        return experts.WithinExperts(module, splits, path, degree)
+    if name == SUMMED:
+        return layers.SummedGradients(splits)
+    if name in ("local_params", "all_reduce"):
+        summed = [key for key, style in choice.parameters.items() if style == SUMMED]
+        return layers.OwnParameters(splits, summed, sum_output=name == "all_reduce")
+    return None
 
 
-class _SummedGradients(_LocalStyle):
-    """For a replicated module that sees only this rank's heads."""
-
-    def _before(self, module: Any, args: tuple[Any, ...]) -> None:
-        for inner in module.modules():
-            for name, parameter in list(inner.named_parameters(recurse=False)):
-                self._swap(inner, name, self._fan_out(parameter))
-
-
-class _Linear(_LocalStyle):
-    """With `whole`, the side that would be sharded (the output of columns, the input of rows) is not."""
-
-    def __init__(self, parts: tuple[int, ...], whole: bool) -> None:
-        self._parts, self._whole = parts, whole
-
-
-class _Columns(_Linear):
-    def _shard(self, module: Any) -> None:
-        self._distribute(module, "weight", int(is_transposed(module)), self._parts)
-        self._distribute(module, "bias", 0, self._parts)
-
-    def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            self._swap(module, name, parameter.to_local())
-        if is_transposed(module):
-            self._swap(module, "nf", module.weight.shape[1])
-        return self._fan_out(args[0]), *args[1:]
-
-    def _after(self, module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        if not self._whole:
-            return output
-        return wrap(output, self.mesh, [Shard(output.ndim - 1)], (*output.shape[:-1], module.nf)).full_tensor()
-
-
-class _Rows(_Linear):
-    def _shard(self, module: Any) -> None:
-        self._distribute(module, "weight", 1 - is_transposed(module), self._parts)
-        self._distribute(module, "bias", None)
-
-    def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
-        features = args[0]
-        if self._whole:
-            span = chunk(features.shape[-1], self.mesh.size(), self.mesh.get_local_rank())
-            features = self._fan_out(features).narrow(-1, *span).contiguous()
-        elif isinstance(features, DTensor):
-            features = features.redistribute(placements=[Shard(features.ndim - 1)]).to_local()
-        self._swap(module, "weight", module.weight.to_local())
-        if module.bias is not None:  # it is added once, after the sum
-            self._swap(module, "bias", torch.zeros_like(module.bias.to_local()))
-        return features, *args[1:]
-
-    def _after(self, module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        output = self._sum(output)
-        return output if module.bias is None else output + module.bias.to_local().to(output.dtype)
-
-
-class _VocabularyParallel(_LocalStyle):
-    def _shard(self, module: Any) -> None:
-        self._size = module.num_embeddings
-        self._first, self._count = chunk(self._size, self.mesh.size(), self.mesh.get_local_rank())
-        self._distribute(module, "weight", 0)
-
-    def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
-        ids = args[0].full_tensor() if isinstance(args[0], DTensor) else args[0]
-        weight, padding = module.weight.to_local(), module.padding_idx
-        self._swap(module, "weight", weight if self._count else nn.functional.pad(weight, (0, 0, 0, 1)))
-        own_padding = padding is not None and 0 <= padding - self._first < self._count
-        self._swap(module, "padding_idx", padding - self._first if own_padding else None)
-        self._foreign = (ids < self._first) | (ids >= self._first + self._count)
-        # An id outside the vocabulary stays outside this rank's rows, and fails as it does on one device.
-        invalid = (ids < 0) | (ids >= self._size)
-        return (ids - self._first).masked_fill(self._foreign, 0).masked_fill(invalid, -1), *args[1:]
-
-    def _after(self, module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        return self._sum(output.masked_fill(vars(self).pop("_foreign").unsqueeze(-1), 0))
+def _split_for(style: str, parameter: Tensor, path: str) -> Split | None:
+    """As for a linear layer's weight, colwise cuts the last dim but one, and rowwise the last."""
+    name, ratio = parse(style)
+    if name in ("replicate", SUMMED) or (name == "packed_rowwise" and parameter.ndim == 1):
+        return None
+    if parameter.ndim and name in ("colwise", "packed_colwise"):
+        return Split(max(parameter.ndim - 2, 0), ratio)
+    if parameter.ndim and name in ("rowwise", "packed_rowwise"):
+        return Split(parameter.ndim - 1, ratio)
+    raise ValueError(f"the style {style!r} does not apply to the parameter {path}")

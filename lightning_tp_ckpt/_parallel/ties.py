@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tp_ckpt._parallel.styles import style_for
+from lightning_tp_ckpt._parallel.styles import Choice, apply_style, style_for
 
 Place = tuple[nn.Module, str]
 
@@ -58,7 +57,7 @@ def keeping_ties(model: nn.Module, mesh: DeviceMesh) -> Iterator[None]:
     note_all()
     tie_of.clear()
     paths = {module: path for path, module in model.named_modules()}
-    for tie in ties:
+    for tie in ties * 2:  # a layer that follows its partner shards its bias too, which may be tied in turn
         places = [
             (module, name) for module, name in tie if module in paths and module._parameters.get(name) is not None
         ]
@@ -67,8 +66,8 @@ def keeping_ties(model: nn.Module, mesh: DeviceMesh) -> Iterator[None]:
 
 
 def _tie(places: list[Place], paths: dict[nn.Module, str], mesh: DeviceMesh) -> None:
-    current: list[Any] = [module._parameters[name] for module, name in places]
-    sharded: Any = next((parameter for parameter in current if isinstance(parameter, DTensor)), None)
+    current: list[Tensor | None] = [module._parameters[name] for module, name in places]
+    sharded = next((parameter for parameter in current if isinstance(parameter, DTensor)), None)
     if sharded is None:
         return
     keys = [f"{paths[module]}.{name}".lstrip(".") for module, name in places]
@@ -81,13 +80,17 @@ def _tie(places: list[Place], paths: dict[nn.Module, str], mesh: DeviceMesh) -> 
         )
     for (module, name), key, parameter in zip(places, keys, current, strict=True):
         if not isinstance(parameter, DTensor):
+            if any(child._parameters.get(name) is sharded for child in module.children()):
+                continue  # a second name for its layer's parameter, as BERT's head has for the decoder's bias
             placement = sharded.placements[0]
             dim = placement.dim if type(placement) is Shard and name == "weight" else None
             styles = [style for (kind, d), style in _FOLLOWING_STYLES.items() if isinstance(module, kind) and d == dim]
             if not styles:
                 raise ValueError(f"{names} are tied, and only some of them are sharded; add {key} to the plan")
-            parallelize_module(module, mesh, style_for(styles[0], module, paths[module], mesh.size()))
+            style = style_for(module, Choice(paths[module], module, styles[0]), mesh.size())
+            assert style is not None
+            apply_style(module, mesh, style)
         elif (parameter.placements, parameter.device_mesh) != (sharded.placements, sharded.device_mesh):
             raise ValueError(f"{names} are tied, so they must be sharded along the same dim")
     for module, name in places:
-        module._parameters[name] = sharded
+        module._parameters[name] = cast(nn.Parameter, sharded)

@@ -1,30 +1,38 @@
 """Applies a plan of module pattern to style."""
 
+import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Literal
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from lightning_tp_ckpt._base.errors import format_list
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import unwrapped
 from lightning_tp_ckpt._parallel import styles
-from lightning_tp_ckpt._parallel.auto_plan import auto_plan, count_local_heads
+from lightning_tp_ckpt._parallel.auto_plan import auto_plan, style_for_experts
+from lightning_tp_ckpt._parallel.corrections import Choices, correct
+from lightning_tp_ckpt._parallel.experts import declares_layout, expert_count
+from lightning_tp_ckpt._parallel.layers import is_linear
 from lightning_tp_ckpt._parallel.mesh import TENSOR
+from lightning_tp_ckpt._parallel.styles import Choice
 from lightning_tp_ckpt._parallel.ties import keeping_ties
 
 Plan = Mapping[str, str | ParallelStyle] | Literal["auto"]
+_Member = tuple[str, nn.Module, nn.Module | nn.Parameter | None]  # a path, its parent, and what lies there
 
 
 def apply_tp_plan(module: nn.Module, mesh: DeviceMesh, plan: Plan) -> nn.Module:
     """Shards `module` in place, as the strategy's `tp_plan` does, and returns it. Tied weights stay tied.
 
     Call it in `configure_model` to put `fully_shard` after it. `mesh` is the tensor-parallel mesh, or one with a
-    `"tensor_parallel"` axis. A pattern is a dotted module path in which `*` stands for one name.
+    `"tensor_parallel"` axis. A pattern is the dotted path of a module or parameter, in which `*` stands for one name.
 
     Raises:
         ValueError: if a pattern matches nothing, or a style is unknown or does not suit its module.
@@ -54,41 +62,101 @@ def apply_where_matched(root: nn.Module, mesh: DeviceMesh, plan: Plan, lenient: 
         if TENSOR not in (mesh.mesh_dim_names or ()):
             raise ValueError(f"mesh must have one axis, or one named {TENSOR!r}")
         mesh = mesh[TENSOR]
-    rules = auto_plan(root, mesh.size()) if isinstance(plan, str) else plan
-    members = list(_members(root, ""))
-    chosen: dict[nn.Module, tuple[str, nn.Module, Any]] = {}
-    unmatched = []
-    for pattern, style in rules.items():
-        found = [member for member in members if _matches(member[0], pattern)]
-        if not found and not isinstance(plan, str):
-            unmatched.append(pattern)
-        for path, parent, member in found:
-            if isinstance(member, nn.Parameter):
-                raise ValueError(f"the style {style!r} on the parameter {path} is not supported; plans name modules")
-            if member is None or isinstance(member, nn.Identity):  # another pipeline stage has it
-                continue
-            if chosen.setdefault(member, (path, parent, style))[2] != style:
-                raise ValueError(f"tp_plan gives {path} two styles: {chosen[member][2]!r} and {style!r}")
+    members, degree = list(_members(root, "")), mesh.size()
+    paths = {root: ""} | {member: path for path, _, member in members if isinstance(member, nn.Module)}
+    rules, vetted = auto_plan(root) if isinstance(plan, str) else (plan, None)
+    choices, unmatched = _choose(members, paths, rules)
+    if isinstance(plan, str):
+        unmatched = []
+        for path, parent, member in members:
+            if isinstance(member, nn.Module) and declares_layout(member) and member not in choices:
+                choices[member] = Choice(path, parent, style_for_experts(member, degree))
     if unmatched and not lenient:
         return unmatched
+    corrections = correct(choices, paths, degree, mesh.get_local_rank(), vetted=vetted)
     resolved = {}
-    for module, (path, _, style) in chosen.items():
+    for module, choice in choices.items():
         if any(isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
             advice = "call apply_tp_plan before fully_shard" if _has_fsdp(root) else "shard it in one place only"
-            raise ValueError(f"{path} is sharded already; {advice}")
-        resolved[module] = styles.style_for(style, module, path, mesh.size()) if isinstance(style, str) else style
+            raise ValueError(f"{choice.path} is sharded already; {advice}")
+        if (style := styles.style_for(module, choice, degree)) is not None:
+            resolved[module] = style
     with keeping_ties(root, mesh):
-        for module, (_, parent, style) in chosen.items():
-            count_local_heads(parent, module, style, mesh.size())
-            parallelize_module(module, mesh, resolved[module])
+        for module, style in resolved.items():
+            styles.apply_style(module, mesh, style)
+    for module, name, size in corrections.sizes:
+        setattr(module, name, size)
+    if dist.get_rank() == 0 and degree > 1:
+        log.info(_summary(root, degree, corrections.gathered))
     return unmatched
+
+
+def _choose(
+    members: list[_Member], paths: dict[nn.Module, str], rules: Mapping[str, str | ParallelStyle]
+) -> tuple[Choices, list[str]]:
+    """What the rules say about each module, and the patterns that match nothing."""
+    choices: Choices = {}
+    named: list[tuple[str, nn.Module, str | ParallelStyle]] = []
+    unmatched = []
+    parents = {member: parent for _, parent, member in members if isinstance(member, nn.Module)}
+    by_depth: dict[int, list[_Member]] = {}
+    for entry in members:
+        by_depth.setdefault(entry[0].count("."), []).append(entry)
+
+    def choose(module: nn.Module, style: str | ParallelStyle) -> Choice:
+        choice = choices.setdefault(module, Choice(paths[module], parents.get(module, module), style))
+        if choice.style != style:
+            raise ValueError(f"tp_plan gives {choice.path} two styles: {choice.style!r} and {style!r}")
+        return choice
+
+    for pattern, style in rules.items():
+        wanted = unwrapped(pattern).split(".")
+        found = [m for m in by_depth.get(len(wanted) - 1, ()) if all(map(fnmatchcase, m[0].split("."), wanted))]
+        unmatched += [] if found else [pattern]
+        for path, parent, member in found:
+            if isinstance(member, nn.Parameter):
+                named.append((path, parent, style))
+            elif member is not None and not isinstance(member, nn.Identity):  # another pipeline stage has those
+                choose(member, style)
+    for path, owner, style in named:
+        if not isinstance(style, str):
+            raise ValueError(f"{path} is a parameter, which takes a style's name and not {style!r}")
+        if (is_linear(owner) or isinstance(owner, nn.Embedding)) and "wise" in style:
+            choose(owner, style)  # a layer's weight and bias can only be cut together
+        elif style != "replicate":
+            while style == "grouped_gemm" and not expert_count(owner) and owner in parents:
+                owner = parents[owner]
+            choice = choices.get(owner) or choose(owner, _implied_style(owner, style))
+            choice.parameters[path.removeprefix(f"{choice.path}.")] = style
+    for module, choice in list(choices.items()):
+        if choice.name in (styles.WITHIN_EXPERTS, styles.WHOLE_EXPERTS):  # these sum the gradients of their members
+            for inner in module.modules():
+                if inner in choices and choices[inner].name == styles.SUMMED:
+                    del choices[inner]
+    return choices, unmatched
+
+
+def _implied_style(owner: nn.Module, style: str) -> str:
+    """The style of a module of which a plan names only parameters."""
+    if style == "grouped_gemm":
+        return styles.WHOLE_EXPERTS
+    return styles.WITHIN_EXPERTS if declares_layout(owner) else "local_params"
+
+
+def _summary(root: nn.Module, degree: int, gathered: list[tuple[str, str]]) -> str:
+    sizes = [(p.numel(), isinstance(p, DTensor) and not p.placements[-1].is_replicate()) for p in root.parameters()]
+    total, sharded = sum(size for size, _ in sizes), sum(size for size, is_cut in sizes if is_cut)
+    line = f"tp_plan shards {sharded / max(total, 1):.1%} of {total:,} parameters over {degree} ranks."
+    for path, reason in dict.fromkeys((re.sub(r"\.\d+\b", ".*", path), reason) for path, reason in gathered):
+        line += f" {path} gathers its activations, since {reason}."
+    return line
 
 
 def _has_fsdp(root: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in root.modules())
 
 
-def _members(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module, Any]]:
+def _members(module: nn.Module, path: str) -> Iterator[_Member]:
     """Each submodule and parameter with its plain path and its parent. A wrapper gives way to what it wraps."""
     for name, member in (*module._parameters.items(), *module._modules.items()):
         inner = unwrapped(f"{path}.{name}".lstrip("."))
@@ -97,8 +165,3 @@ def _members(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module, Any
             yield inner, module, member
         if isinstance(member, nn.Module):
             yield from _members(member, inner)
-
-
-def _matches(path: str, pattern: str) -> bool:
-    names, wanted = path.split("."), unwrapped(pattern).split(".")
-    return len(names) == len(wanted) and all(map(fnmatchcase, names, wanted))

@@ -1,0 +1,120 @@
+"""The base of the styles that run a module's own `forward` on this rank's plain tensors."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, wrap
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Split(NamedTuple):
+    """The dim along which a parameter is cut, `None` for a replica, and the proportions of its fused parts."""
+
+    dim: int | None
+    ratio: tuple[int, ...] = ()
+
+    def check(self, path: str, tensor: Tensor, degree: int) -> None:
+        if self.dim is not None and self.ratio and (size := tensor.shape[self.dim]) % (sum(self.ratio) * degree):
+            parts = f"{len(self.ratio)} parts {self.ratio}"
+            raise ValueError(f"{path} has {size} features, which cannot be {parts} each cut in {degree}")
+
+
+class LocalStyle(ParallelStyle):
+    """Shards the parameters that `splits` names, and swaps in their local shards while `forward` runs.
+
+    Subclasses add collectives in `_before` and `_after`. One instance serves one module.
+    """
+
+    def __init__(self, splits: Mapping[str, Split]) -> None:
+        self.splits = dict(splits)
+        self._swapped: list[tuple[dict[str, Any], str, object]] = []
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self.mesh = device_mesh
+        for path, split in self.splits.items():
+            self._distribute(*_owner_of(module, path), split)
+        module.register_forward_pre_hook(self._enter, with_kwargs=True)
+        module.register_forward_hook(self._restore, always_call=True, prepend=True)
+        module.register_forward_hook(self._after)
+        return module
+
+    def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        return args, kwargs
+
+    def _after(self, module: nn.Module, args: Arguments, output: Tensor) -> Tensor:
+        return output
+
+    def _enter(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        for path in self.splits:
+            owner, name = _owner_of(module, path)
+            if isinstance(parameter := getattr(owner, name), DTensor):
+                self._swap(owner, name, parameter.to_local())
+        return self._before(module, args, kwargs)
+
+    def _swap(self, module: nn.Module, name: str, value: object) -> None:
+        tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
+        table = next(table for table in tables if name in table)
+        self._swapped.append((table, name, table[name]))
+        table[name] = value
+
+    def _restore(self, *_: object) -> None:
+        while self._swapped:
+            table, name, value = self._swapped.pop()
+            table[name] = value
+
+    def _distribute(self, module: nn.Module, name: str, split: Split) -> None:
+        whole, degree, (dim, ratio) = getattr(module, name), self.mesh.size(), split
+        placement: Placement = Replicate() if dim is None else Shard(dim)
+        data = whole.detach()
+        if ratio and dim is not None:
+            sizes = [data.shape[dim] // sum(ratio) * share for share in ratio]
+            cuts = [part.chunk(degree, dim) for part in data.split(sizes, dim)]
+            data = torch.cat([cut[rank] for rank in range(degree) for cut in cuts], dim)
+        sharded = distribute_tensor(data, self.mesh, [placement])
+        if ratio and dim is not None and degree > 1:
+            mesh, placement = fused_sharding(self.mesh, dim, ratio)
+            sharded = wrap(sharded.to_local(), mesh, [placement], whole.shape)
+        module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
+
+    def _own_span(self, size: int) -> tuple[int, int]:
+        """The start and length of this rank's share of `size` rows."""
+        return chunk(size, self.mesh.size(), self.mesh.get_local_rank())
+
+    def _fan_out(self, tensor: Tensor) -> Tensor:
+        """A replicated tensor that each rank uses for its own part, so that its gradient is the ranks' sum."""
+        if not isinstance(tensor, DTensor):
+            if not (tensor.requires_grad and torch.is_grad_enabled()):
+                return tensor
+            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()], run_check=False)
+        return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+
+    def _fan_out_parameters(self, module: nn.Module) -> None:
+        """Does that for every parameter under `module` that this style has not sharded."""
+        for path, parameter in list(module.named_parameters(remove_duplicate=False)):
+            if path not in self.splits:
+                self._swap(*_owner_of(module, path), self._fan_out(parameter))
+
+    def _count_once(self, module: nn.Module, name: str) -> None:
+        """For a bias that is added before the ranks' results are summed: only the first rank adds it."""
+        self._swap(module, name, getattr(module, name) * (self.mesh.get_local_rank() == 0))
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        return DTensor.from_local(tensor, self.mesh, [Partial()], run_check=False).full_tensor()
+
+    def _gather(self, tensor: Tensor, width: int, *, fan_out: bool = False) -> Tensor:
+        """Joins the ranks' slices of the last dim, which has `width` features in all."""
+        sharded = wrap(tensor.contiguous(), self.mesh, [Shard(tensor.ndim - 1)], (*tensor.shape[:-1], width))
+        return sharded.full_tensor(grad_placements=[Partial()] if fan_out else None)
+
+
+def _owner_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    parent, _, name = path.rpartition(".")
+    return module.get_submodule(parent), name
