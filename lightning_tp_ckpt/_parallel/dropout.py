@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Shard, _random
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._parallel.layers import is_transposed
 from lightning_tp_ckpt._parallel.mesh import TENSOR
-from lightning_tp_ckpt._parallel.styles import is_transposed
 from lightning_tp_ckpt._sharding.layout import axis_names
 
 _IS_SHARD = "_tp_ckpt_is_shard"

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_store
 
 from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._comm.side_groups import sever
@@ -24,7 +25,7 @@ def on_all_ranks(mesh: DeviceMesh, timeout: timedelta) -> Iterator[None]:
     """
     world = dist.group.WORLD
     assert world is not None
-    store = dist.PrefixStore("lightning_tp_ckpt", world.get_group_store())
+    store = dist.PrefixStore("lightning_tp_ckpt", _get_default_store())
     store = dist.PrefixStore(f"meeting {store.add(f'meetings of {world.rank()}', 1)}", store)
     failure: Exception | None = None
     try:
