@@ -18,7 +18,7 @@ import socket
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -174,6 +174,11 @@ class ControlGroup:
                 heartbeat, self._heartbeat, self._inside = self._heartbeat, None, False
                 if heartbeat is not None:
                     heartbeat.stop()
+
+    def abandon(self, error: Exception) -> NoReturn:
+        """Raises this rank's own error when it cannot reach another round. The other ranks find it gone."""
+        self._disconnect()
+        raise _final(self._sentence(f"on rank {self.rank}, " * bool(self.rank) + explain(error))) from error
 
     def _neighbours(self) -> list[int]:
         parent, children = tree_neighbours(range(self.size), self.rank)
