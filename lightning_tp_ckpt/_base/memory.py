@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import math
 import mmap
@@ -46,6 +47,28 @@ class Arena:
         storage = self._block[self._used : self._used + nbytes]
         self._used += -(-nbytes // _ALIGN) * _ALIGN
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)  # type: ignore[call-overload]
+
+
+class ByteBuffer:
+    """Memory that tensors of any dtype are cut from. Its size must be a multiple of their item sizes."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.nbytes = memory.nbytes
+        self._as_dtype = {torch.uint8: memory}
+
+    def bytes(self, offset: int, count: int) -> Tensor:
+        return self._as_dtype[torch.uint8].as_strided((count,), (1,), offset)
+
+    def tensor(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A contiguous view, from `offset` bytes on."""
+        if dtype not in self._as_dtype:
+            self._as_dtype[dtype] = self._as_dtype[torch.uint8].view(dtype)
+        return self._as_dtype[dtype].as_strided(shape, _contiguous_stride(shape), offset // dtype.itemsize)
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @contextlib.contextmanager

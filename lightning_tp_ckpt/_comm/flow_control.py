@@ -2,11 +2,11 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from lightning_tp_ckpt._comm.control import ControlGroup, tree_neighbours
+from lightning_tp_ckpt._comm.control import ControlGroup, delivering, tree_neighbours
 
 _STOP = -1
 _UNCONFIRMED = 4  # announcements on their way at once
@@ -16,13 +16,13 @@ class FlowControl:
     """A rank may wait for the buckets below `open_for`, and post receives for `lead` more.
 
     A receive cannot be taken back. So when the I/O rank fails, `end` drops to the last bucket that any rank may have
-    posted, and all ranks go on to there.
+    posted, and all ranks go on to there. Announcements pass down a binary tree of `members`, on the side group.
     """
 
     def __init__(self, control: ControlGroup, members: Sequence[int], count: int, lead: int) -> None:
         self._control, self._tag, self._lead = control, control.new_tag(), lead
         self._parent, self._children = tree_neighbours(members, control.rank)
-        self._sent: collections.deque[Any] = collections.deque()
+        self._sent: collections.deque[dist.Work] = collections.deque()
         self.open_for, self.end = 0, count
 
     def offer(self, number: int, ready: int | None) -> None:
@@ -31,22 +31,28 @@ class FlowControl:
             return
         if ready is None:
             self._announce(_STOP)
-        elif number >= self.open_for + self._lead // 2 or ready == self.end:  # each word wakes every rank
+        elif number >= self.open_for + self._lead // 2 or ready == self.end:  # seldom, since it wakes every rank
             self._announce(ready)
 
     def listen(self) -> None:
-        token = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._control.group.recv([token], self._parent, self._tag).wait(self._control.patience)
-        self._announce(int(token))
+        """On any other rank: blocks until the next announcement, and passes it on."""
+        assert self._parent is not None
+        count = torch.zeros(1, dtype=torch.int64, device="cpu")
+        with delivering():
+            self._control.group.recv([count], self._parent, self._tag).wait(self._control.patience)
+        self._announce(int(count))
 
     def flush(self, keep: int = 0) -> None:
-        while len(self._sent) > keep:
-            self._sent.popleft().wait(self._control.patience)
+        """Blocks until all but `keep` announcements have been received."""
+        with delivering():
+            while len(self._sent) > keep:
+                self._sent.popleft().wait(self._control.patience)
 
-    def _announce(self, word: int) -> None:
-        if word == _STOP:
+    def _announce(self, count: int) -> None:
+        if count == _STOP:
             self.end = min(self.end, self.open_for + self._lead)
-        self.open_for = self.end if word == _STOP else word
+        self.open_for = self.end if count == _STOP else count
         self.flush(keep=_UNCONFIRMED)
-        for child in self._children:
-            self._sent.append(self._control.group.send([torch.tensor([word], device="cpu")], child, self._tag))
+        with delivering():
+            for child in self._children:
+                self._sent.append(self._control.group.send([torch.tensor([count], device="cpu")], child, self._tag))

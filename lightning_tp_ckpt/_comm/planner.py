@@ -95,10 +95,25 @@ class Bucket(NamedTuple):
     program: Program
 
 
+class _Overlap(NamedTuple):
+    """What one slice has in a chunk, as in `Part`. This rank keeps it, or sends or receives it, or both."""
+
+    slice_number: int
+    holders: Ranks
+    inside: Box
+    local: Box
+    nbytes: int
+    kept: bool
+    travels: bool
+
+
 class _Cutting(NamedTuple):
+    """A chunk of a tensor before it has a place in a bucket. `nbytes` includes its padding."""
+
     box: Box
     nbytes: int
-    slices: list[tuple[Ranks, Piece]]
+    itemsize: int
+    overlaps: list[_Overlap]
 
 
 def _aligned(nbytes: int, unit: int = ALIGN) -> int:
@@ -108,7 +123,7 @@ def _aligned(nbytes: int, unit: int = ALIGN) -> int:
 def route(holders: Ranks, io_rank: int, hosts: Sequence[Hashable]) -> list[tuple[int, int, int]]:
     """The (depth, sender, receiver) hops that take a slice from the I/O rank to its holders.
 
-    The I/O rank sends once. From there the slice shard_maps along a binary tree of hosts, entering each once, and along
+    The I/O rank sends once. From there the slice passes down a binary tree of hosts, entering each once, and down
     another inside each host.
     """
     by_host: dict[Hashable, list[int]] = {hosts[io_rank]: []}
@@ -125,6 +140,11 @@ def route(holders: Ranks, io_rank: int, hosts: Sequence[Hashable]) -> list[tuple
             depth[tree[index]] = depth[parent] + 1
             hops.append((depth[tree[index]], parent, tree[index]))
     return hops
+
+
+def nearest_holder(holders: Ranks, io_rank: int, hosts: Sequence[Hashable]) -> int:
+    """The rank that sends a slice to the I/O rank for a save."""
+    return min(holders, key=lambda rank: hosts[rank] != hosts[io_rank])
 
 
 class Planner:
@@ -149,7 +169,7 @@ class Planner:
             if waiting:
                 key = tuple(jobs[index] for index in waiting)
                 if key not in self._shared:
-                    cuttings = [(slot, job, cut) for slot, job in enumerate(key) for cut in self._cut(job)]
+                    cuttings = [(number, cut) for number, job in enumerate(key) for cut in self._cut(job)]
                     self._shared[key] = self._compile(cuttings)
                 buckets.append(Bucket(tuple(waiting), self._shared[key]))
                 waiting.clear()
@@ -157,7 +177,7 @@ class Planner:
         sizes: dict[Job, int] = {}
         for index, job in enumerate(jobs):
             if job not in sizes:
-                sizes[job] = sum(_aligned(cutting.nbytes) for cutting in self._cut(job))
+                sizes[job] = sum(cutting.nbytes for cutting in self._cut(job))
             if filled + sizes[job] > self._capacity:
                 flush()
                 filled = 0
@@ -172,14 +192,14 @@ class Planner:
 
     def _programs(self, job: Job) -> list[Program]:
         if job not in self._alone:
-            groups: list[list[tuple[int, Job, _Cutting]]] = [[]]
+            groups: list[list[tuple[int, _Cutting]]] = [[]]
             filled = 0
             for cutting in self._cut(job):
-                if filled + _aligned(cutting.nbytes) > self._capacity:
+                if filled + cutting.nbytes > self._capacity:
                     groups.append([])
                     filled = 0
-                groups[-1].append((0, job, cutting))
-                filled += _aligned(cutting.nbytes)
+                groups[-1].append((0, cutting))
+                filled += cutting.nbytes
             self._alone[job] = [self._compile(group) for group in groups]
         return self._alone[job]
 
@@ -201,12 +221,21 @@ class Planner:
                 # A reader that serves one of several column slices leaves the other columns alone.
                 bands = [(band.overlap(its[0][1].box) or band if len(its) == 1 else band, its) for band, its in bands]
             self._cuttings[job] = [
-                _Cutting(box, box.numel * job.itemsize, inside)
+                self._cutting(box, inside, job.itemsize)
                 for band, inside in bands
                 if inside
                 for box in band.split(self._capacity // job.itemsize)
             ]
         return self._cuttings[job]
+
+    def _cutting(self, box: Box, slices: list[tuple[Ranks, Piece]], itemsize: int) -> _Cutting:
+        overlaps = []
+        for number, (holders, piece) in enumerate(slices):
+            kept, travels = self._rank == self._io_rank and self._io_rank in holders, bool(self._my_hops(holders))
+            if (kept or travels) and (shared := piece.box.overlap(box)) is not None:
+                inside, local = shared.rebased(box.start), shared.rebased(piece.box.start, piece.local)
+                overlaps.append(_Overlap(number, holders, inside, local, shared.numel * itemsize, kept, travels))
+        return _Cutting(box, _aligned(box.numel * itemsize), itemsize, overlaps)
 
     def _my_hops(self, holders: Ranks) -> list[tuple[int, int, int, int]]:
         """This rank's hops for a slice, as (depth, number, sender, receiver)."""
@@ -215,47 +244,42 @@ class Planner:
             if not self._gathering:
                 hops = route(holders, io_rank, hosts)
             else:
-                hops = (
-                    [] if io_rank in holders else [(0, min(holders, key=lambda r: hosts[r] != hosts[io_rank]), io_rank)]
-                )
+                hops = [] if io_rank in holders else [(0, nearest_holder(holders, io_rank, hosts), io_rank)]
             self._hops[holders] = [(d, n, a, b) for n, (d, a, b) in enumerate(hops) if self._rank in (a, b)]
         return self._hops[holders]
 
-    def _compile(self, cuttings: Sequence[tuple[int, Job, _Cutting]]) -> Program:
+    def _compile(self, cuttings: Sequence[tuple[int, _Cutting]]) -> Program:
+        """The program for these chunks, each with the number of its job in the bucket."""
         chunks: list[Chunk] = []
         own: list[Part] = []
         # Keyed by a place in the bucket that every rank computes alike, whichever messages it has a part in.
-        groups: dict[tuple[int, int], tuple[Ranks, list[tuple[Part, int]]]] = {}
+        groups: dict[tuple[int, int], tuple[Ranks, list[tuple[Part, int, int]]]] = {}
         packs: dict[Ranks, tuple[int, int]] = {}
         chunk_bytes = 0
-        for number, (slot, job, cutting) in enumerate(cuttings):
-            chunks.append(Chunk(slot, cutting.box, chunk_bytes))
-            chunk_bytes += _aligned(cutting.nbytes)
-            for index, (holders, piece) in enumerate(cutting.slices):
-                kept, travels = self._rank == self._io_rank and self._io_rank in holders, self._my_hops(holders)
-                if not (kept or travels) or (shared := piece.box.overlap(cutting.box)) is None:
-                    continue
-                part = Part(number, shared.rebased(cutting.box.start), shared.rebased(piece.box.start, piece.local))
+        for number, (job, cutting) in enumerate(cuttings):
+            chunks.append(Chunk(job, cutting.box, chunk_bytes))
+            chunk_bytes += cutting.nbytes
+            for slice_number, holders, inside, local, nbytes, kept, travels in cutting.overlaps:
+                part = Part(number, inside, local)
                 if kept:
                     own.append(part)
                 if travels:
-                    place = (number, index)
-                    if shared.numel * job.itemsize < PACK_BELOW:
+                    place = (number, slice_number)
+                    if nbytes < PACK_BELOW:
                         place = packs.setdefault(holders, place)
-                    groups.setdefault(place, (holders, []))[1].append((part, job.itemsize))
+                    groups.setdefault(place, (holders, []))[1].append((part, cutting.itemsize, nbytes))
 
         messages: list[Message] = []
         hops = []
         scratch = 0
         for place, (holders, parts) in groups.items():
-            placed, nbytes = [], 0
-            for part, itemsize in parts:
-                nbytes = _aligned(nbytes, itemsize)
-                placed.append((part, nbytes))
-                nbytes += part.inside.numel * itemsize
+            placed, end = [], 0
+            for part, itemsize, nbytes in parts:
+                placed.append((part, start := _aligned(end, itemsize)))
+                end = start + nbytes
             for depth, hop, sender, receiver in self._my_hops(holders):
                 sends = sender == self._rank
                 hops.append((depth, place, hop, Op(sends, receiver if sends else sender, len(messages))))
-            messages.append(Message(tuple(placed), nbytes, scratch))
-            scratch += _aligned(nbytes)
+            messages.append(Message(tuple(placed), end, scratch))
+            scratch += _aligned(end)
         return Program(chunks, own, messages, [op for *_, op in sorted(hops)], chunk_bytes, scratch)

@@ -70,15 +70,3 @@ def release_freed():
 def resize_storage(storage, size):
     _library.resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
     return storage
-
-
-class Runtime:
-    """What `torch.cuda.cudart()` returns. Zero is success."""
-
-    def cudaHostRegister(self, address, size, flags):
-        _library.register_host(ctypes.c_void_p(address), ctypes.c_size_t(size))
-        return 0
-
-    def cudaHostUnregister(self, address):
-        _library.unregister_host(ctypes.c_void_p(address))
-        return 0

@@ -39,7 +39,6 @@ def install():
         "current_device": _library.get_device,
         "set_device": lambda device: _library.set_device(streams.index_of(device)),
         "device": DeviceGuard,
-        "cudart": memory.Runtime,
         "_sleep": streams.sleep,
     }
     for name in ("Stream", "Event", "stream", "current_stream", "default_stream", "set_stream", "synchronize"):

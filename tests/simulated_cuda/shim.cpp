@@ -155,16 +155,6 @@ int take_freed(Block* block) {
 
 void release(void* address) { free(address); }
 
-void register_host(const char* address, size_t size) {
-  std::lock_guard<std::mutex> guard(lock);
-  pinned[address] = size;
-}
-
-void unregister_host(const char* address) {
-  std::lock_guard<std::mutex> guard(lock);
-  pinned.erase(address);
-}
-
 // The contents are not kept: FSDP2 only frees a storage and allocates it again.
 void resize_storage(StorageImpl* storage, size_t size) {
   DeviceGuard guard(storage->device());
