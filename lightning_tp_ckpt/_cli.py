@@ -6,9 +6,9 @@ import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,16 +17,18 @@ from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.logs import in_units, progress_bar
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._base.names import as_prefix, unwrapped
+from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import dotted, tensors_in
 from lightning_tp_ckpt._checkpoint import metadata
-from lightning_tp_ckpt._checkpoint.save import format_for
+from lightning_tp_ckpt._checkpoint.save_session import SaveSession
 from lightning_tp_ckpt._deferred import sources
 from lightning_tp_ckpt._deferred.sources import TensorSource
 from lightning_tp_ckpt._deferred.tensor import source_of
 from lightning_tp_ckpt._formats.opening import open_checkpoint, require_weights, weights_in
 from lightning_tp_ckpt._formats.reader import Reader
-from lightning_tp_ckpt._formats.weights_writer import SHARD_BYTES, FolderWriter, SafetensorsWriter, cut_prefix
-from lightning_tp_ckpt._formats.writer import WriteItem
+from lightning_tp_ckpt._formats.weights_writer import cut_prefix
+from lightning_tp_ckpt._formats.writer import SHARD_BYTES, SaveRequest, WriteItem
+from lightning_tp_ckpt._formats.writers import FORMATS, format_for
 
 
 class _Checkpoint:
@@ -35,11 +37,11 @@ class _Checkpoint:
         self.opened = open_checkpoint(location, reader, not trust, verify=True)
         self.tree = self.opened.tree
 
-    def origin(self, tensor: Tensor) -> TensorSource:
+    def source(self, tensor: Tensor) -> TensorSource:
         return source_of(tensor) or self.reader.hold(tensor.to_dense())
 
-    def tensors(self, tree: Any) -> dict[str, TensorSource]:
-        return {unwrapped(dotted(path)): self.origin(tensor) for path, tensor in tensors_in(tree)}
+    def tensors(self, tree: object) -> dict[str, TensorSource]:
+        return {unwrapped(dotted(path)): self.source(tensor) for path, tensor in tensors_in(tree)}
 
     def check(self) -> None:
         self.reader.check([self.reader.take_sums()])
@@ -55,8 +57,8 @@ def _open(location: str, arguments: argparse.Namespace) -> Iterator[_Checkpoint]
         yield checkpoint
 
 
-def _dtype(origin: TensorSource) -> str:
-    return str(origin.dtype).removeprefix("torch.")
+def _dtype(source: TensorSource) -> str:
+    return str(source.dtype).removeprefix("torch.")
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
@@ -64,15 +66,15 @@ def _inspect(arguments: argparse.Namespace) -> int:
         tree = checkpoint.tree if isinstance(checkpoint.tree, Mapping) else {}
         weights = checkpoint.tensors(weights_in(checkpoint.tree))
         dtypes = Counter[str]()
-        for origin in set(weights.values()):
-            dtypes[_dtype(origin)] += sources.nbytes(origin)
+        for source in set(weights.values()):
+            dtypes[_dtype(source)] += sources.nbytes(source)
         summary = {
             "format": checkpoint.opened.format,
             "format_version": metadata.metadata_of(tree).get("format_version"),
             **{key: tree[key] if isinstance(tree.get(key), int) else None for key in ("global_step", "epoch")},
             "optimizers": len(metadata.optimizer_states(tree) or ()),
             "size_bytes": sum(file.size for file in checkpoint.reader.files),
-            "elements": sum(math.prod(origin.shape) for origin in set(weights.values())),
+            "elements": sum(math.prod(source.shape) for source in set(weights.values())),
             "dtypes": dict(sorted(dtypes.items())),
         }
     rows = [
@@ -88,15 +90,15 @@ def _inspect(arguments: argparse.Namespace) -> int:
             print(f"{key.replace('_', ' '):<16}{value}")
     print()
     width = max(map(len, weights), default=0)
-    for name, origin in weights.items():
-        print(f"{name:<{width}}  {origin.shape!s:<20} {_dtype(origin):<10} {in_units(sources.nbytes(origin)):>10}")
+    for name, source in weights.items():
+        print(f"{name:<{width}}  {source.shape!s:<20} {_dtype(source):<10} {in_units(sources.nbytes(source)):>10}")
     return 0
 
 
 def _verify(arguments: argparse.Namespace) -> int:
     with _open(arguments.file, arguments) as checkpoint:
         found = checkpoint.tensors(checkpoint.tree).values()
-        blobs = sorted({part.blob for origin in found for part in sources.stored_parts(origin)}, key=lambda b: b[:2])
+        blobs = sorted({part.blob for source in found for part in sources.stored_parts(source)}, key=lambda b: b[:2])
         with progress_bar("Verifying", sum(blob.size for blob in blobs), None) as bar:
             for blob in blobs:
                 for part in checkpoint.reader.stream(sources.FileTensor(blob, 0, (blob.size,), (1,), torch.uint8)):
@@ -152,34 +154,30 @@ def _distance(a: Tensor, b: Tensor) -> float:
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    format = FORMATS[arguments.format or format_for(arguments.target)]
+    if not format.weights_only:
+        raise CheckpointError(f"{arguments.target} names neither a .safetensors file nor a folder; pass --format")
     with _open(arguments.source, arguments) as checkpoint:
         weights = {unwrapped(key): value for key, value in require_weights(checkpoint.tree).items()}
-        items: dict[str, Any] = cut_prefix(weights, as_prefix(arguments.prefix))
-        for key, value in items.items():
-            if isinstance(value, Tensor):
-                origin = checkpoint.origin(value)
-                items[key] = WriteItem(origin, origin.shape, origin.dtype)
-        writer: SafetensorsWriter
-        if (format := arguments.format or format_for(arguments.target)) == "torch":
-            raise CheckpointError(f"{arguments.target} names neither a .safetensors file nor a folder; pass --format")
-        if format == "safetensors":
-            writer = SafetensorsWriter(arguments.target, items)
-        else:
-            config = arguments.config.read_bytes() if arguments.config else checkpoint.opened.config
-            writer = FolderWriter(arguments.target, items, config, arguments.max_shard_bytes)
-        try:
-            writer.start()
-            with progress_bar("Exporting", sum(item.nbytes for item in writer.items), None) as bar:
-                for item in writer.items:
-                    for part in checkpoint.reader.stream(item.name):  # type: ignore[arg-type]
-                        writer.write(byte_view(part))
-                        bar.update(part.nbytes)
+        config = arguments.config.read_bytes() if arguments.config else checkpoint.opened.config
+
+        def item_for(tensor: Tensor) -> WriteItem:
+            source = checkpoint.source(tensor)
+            return WriteItem(source, source.shape, source.dtype)
+
+        def copy(advance: Callable[[int], object]) -> None:
+            for item in writer.items:
+                for part in checkpoint.reader.stream(cast(TensorSource, item.name)):
+                    writer.write(byte_view(part))
+                    advance(part.nbytes)
             checkpoint.check()
-            writer.finish()
-            writer.commit()
-        except BaseException:
-            writer.discard()
-            raise
+
+        tree = {"state_dict": cut_prefix(weights, as_prefix(arguments.prefix))}
+        session = SaveSession(arguments.target, Options(), alone=True)
+        with session.control.together():
+            request = SaveRequest(arguments.target, tree, item_for, config, arguments.max_shard_bytes)
+            session.writer = writer = format.make_writer(request)
+            session.write_from(lambda advance: session.control.run_io(lambda: copy(advance)))
     print(f"{arguments.target}: {len(writer.items)} tensors, {in_units(writer.bytes_written)}")
     return 0
 
@@ -188,7 +186,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lightning-tp-ckpt", description="Look into checkpoints without loading them.")
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    def command(name: str, run: Any, text: str, *positional: str, failure: int = 1) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], text: str, *positional: str, failure: int = 1
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
         for argument in positional:
             sub.add_argument(argument, help="a path or a URL")
@@ -203,7 +203,8 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("--atol", type=float, default=0.0, help="the largest difference that counts as none")
     diff.add_argument("--weights", action="store_true", help="leave optimizer state out")
     export = command("export", _export, "write the weights as safetensors or a Hugging Face folder", "source", "target")
-    export.add_argument("--format", choices=["safetensors", "huggingface"], help="by default the suffix decides")
+    formats = [name for name, format in FORMATS.items() if format.weights_only]
+    export.add_argument("--format", choices=formats, help="by default the suffix decides")
     export.add_argument("--prefix", default="", help="cut this from the keys, such as model.")
     export.add_argument("--config", type=Path, help="a config.json to put into the folder")
     export.add_argument("--max-shard-bytes", type=int, default=SHARD_BYTES, help="the size of the folder's shards")

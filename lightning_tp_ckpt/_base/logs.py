@@ -1,7 +1,6 @@
 """Log lines and the progress bar."""
 
 import logging
-from typing import Any
 
 from tqdm import tqdm
 
@@ -23,7 +22,7 @@ def at_rate(nbytes: int, seconds: float) -> str:
     return f"{in_units(nbytes)} in {seconds:.2f} s ({in_units(nbytes / max(seconds, 1e-6))}/s)"
 
 
-def progress_bar(title: str, total: int, show: bool | None) -> Any:
+def progress_bar(title: str, total: int, show: bool | None) -> tqdm:
     """A bar that appears only once the work has proved long. `show=None` asks for it on a terminal only."""
     disable = None if show is None else not show
     units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}

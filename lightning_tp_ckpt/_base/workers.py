@@ -25,11 +25,11 @@ class Progress:
         self.last = time.monotonic()
         self.abandoned = False
 
-    def note(self) -> None:
-        """Restarts the clock. In a task that has been given up on it raises, so that the task does nothing more."""
+    def note(self, grace_seconds: float = 0) -> None:
+        """Restarts the clock, after `grace_seconds`. In a task that was given up on it raises, which ends the task."""
         if self.abandoned:
             raise StorageStalled("the task was given up on")
-        self.last = time.monotonic()
+        self.last = time.monotonic() + grace_seconds
 
 
 class _Worker(threading.Thread):

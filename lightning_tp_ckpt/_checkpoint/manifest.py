@@ -32,6 +32,27 @@ def plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> dict[str, An
     return result
 
 
+def has_torch_structure(state: object) -> bool:
+    """Whether an optimizer's state dict has the `state` and `param_groups` of `torch.optim.Optimizer`."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
+        return False
+    groups = state.get("param_groups")
+    return isinstance(groups, list) and all(
+        isinstance(g, Mapping) and isinstance(g.get("params"), list) for g in groups
+    )
+
+
+def _require_joinable(state: object) -> None:
+    """Only what is listed by parameter can be put together from several pipeline stages."""
+    elsewhere = (tensor for path, tensor in tensors_in(state) if path[0] not in ("state", "param_groups"))
+    if has_torch_structure(state) and not any(tensor.dim() for tensor in elsewhere):
+        return
+    raise CheckpointError(
+        "an optimizer keeps tensors outside `state` and `param_groups`, so the pipeline stages' cannot be joined\n"
+        "Make its state_dict() list them by parameter under `state`, or save with weights_only=True."
+    )
+
+
 def by_name(state: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """An optimizer's state dict with parameter names in the place of numbers."""
     return _relabelled(state, dict(enumerate(names)))
@@ -68,6 +89,8 @@ class SaveManifest:
         stages = control.distinct((list(parameter_names(model)), groups))[0]
         staged = len(stages) > 1
         if staged and names:
+            for state in self.tree["optimizer_states"]:
+                _require_joinable(state)
             self.tree["optimizer_states"] = list(map(by_name, self.tree["optimizer_states"], names))
             sections.append("optimizer_states")
         shared = [(p, t) for p, t in tensors_in(self.tree) if isinstance(t, DTensor) or (staged and p[0] in sections)]

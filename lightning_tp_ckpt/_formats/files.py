@@ -4,23 +4,24 @@ import os
 import stat
 import threading
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO, TypeGuard
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.workers import note_progress
+from lightning_tp_ckpt._formats.commit import readable
+from lightning_tp_ckpt._formats.filesystems import is_local, resolve, retried
 from lightning_tp_ckpt._formats.hub import download
 
 Location = str | os.PathLike[str] | IO[bytes]
 
 
-def is_path(location: object) -> bool:
+def is_path(location: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(location, str | os.PathLike)
 
 
-def label(location: Any) -> str:
+def label(location: object) -> str:
     """What messages call the location."""
     if is_path(location):
         return os.fspath(location)
@@ -28,22 +29,12 @@ def label(location: Any) -> str:
     return name if isinstance(name, str) else f"<{type(location).__name__}>"
 
 
-def resolve(path: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSystem, str]:
-    text = os.fspath(path)
-    if "://" not in text:  # fsspec would take "::" in a local name for a chain of protocols
-        return LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
-    filesystem, inner = fsspec.core.url_to_fs(text)
-    filesystem.invalidate_cache()
-    return filesystem, inner.rstrip("/") or "/"
-
-
 def resolve_source(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """Where to read the checkpoint that `path` names. An `hf://` location is downloaded first."""
-    return resolve(download(path) if path.startswith("hf://") else path)
-
-
-def is_local(filesystem: fsspec.AbstractFileSystem) -> bool:
-    return type(filesystem) is LocalFileSystem
+    """Where to read the checkpoint that `path` names. A repository on the Hugging Face Hub is downloaded first."""
+    if path.startswith("hf://") and not path.startswith("hf://buckets/"):
+        return resolve(download(path))
+    filesystem, inner = resolve(path)
+    return filesystem, inner if path.startswith(("http://", "https://")) else readable(filesystem, inner)
 
 
 class File:
@@ -65,10 +56,10 @@ class File:
         return data
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        """Fills the views, one after another, with one request."""
+        """Fills the views, one after another, with one request. A failure that may pass is retried."""
         wanted = sum(map(len, views))
         try:
-            got = self._read_into(offset, views, wanted) if wanted else 0
+            got = retried(lambda: self._read_into(offset, views, wanted)) if wanted else 0
         except Exception as error:
             raise CheckpointError(f"a read from {self.name} failed ({type(error).__name__}: {error})") from error
         if got != wanted:
@@ -143,14 +134,14 @@ class RemoteFile(File):
             raise CheckpointError("the server does not tell the file's size\nDownload the file first.")
         super().__init__(filesystem.unstrip_protocol(path), self._stamp[0])
 
-    def _now(self) -> tuple[Any, ...]:
+    def _now(self) -> tuple[int, object, object, object]:
         self._filesystem.invalidate_cache(self._path)
-        info = self._filesystem.info(self._path)
+        info = retried(lambda: self._filesystem.info(self._path))
         return info["size"], info.get("ETag"), info.get("etag"), info.get("mtime")
 
     def _read_into(self, offset: int, views: Sequence[memoryview], wanted: int) -> int:
         if type(self._filesystem).cat_file is not fsspec.AbstractFileSystem.cat_file:
-            return _spread(self._filesystem.cat_file(self._path, start=offset, end=offset + wanted), views, wanted)
+            return _fill(self._filesystem.cat_file(self._path, start=offset, end=offset + wanted), views, wanted)
         with self._filesystem.open(self._path, "rb", cache_type="none") as stream:  # the default would read ahead
             return _read_stream(stream, offset, views, wanted)
 
@@ -169,7 +160,7 @@ class ObjectFile(File):
         if not getattr(stream, "seekable", lambda: True)():
             raise CheckpointError("the file object is not seekable\nCopy it to a file or an io.BytesIO first.")
         self._stream = stream
-        self._turn = threading.Lock()
+        self._seeking = threading.Lock()
         start = stream.tell()
         stream.seek(0, os.SEEK_END)
         end = stream.tell()
@@ -178,14 +169,14 @@ class ObjectFile(File):
         super().__init__(label(stream), end - self._start)
 
     def _read_into(self, offset: int, views: Sequence[memoryview], wanted: int) -> int:
-        with self._turn:
+        with self._seeking:
             return _read_stream(self._stream, self._start + offset, views, wanted)
 
     def close(self) -> None:
-        if self._turn.acquire(blocking=False):
+        if self._seeking.acquire(blocking=False):
             if not getattr(self._stream, "closed", False):
                 self._stream.seek(self._position)
-            self._turn.release()
+            self._seeking.release()
 
 
 class Window(File):
@@ -213,10 +204,10 @@ def _read_stream(stream: IO[bytes], offset: int, views: Sequence[memoryview], wa
         parts.append(part)
         got += len(part)
         note_progress()
-    return _spread(b"".join(parts), views, wanted)
+    return _fill(b"".join(parts), views, wanted)
 
 
-def _spread(data: bytes, views: Sequence[memoryview], wanted: int) -> int:
+def _fill(data: bytes, views: Sequence[memoryview], wanted: int) -> int:
     if len(data) > wanted:
         raise OSError("the server ignores range requests; download the file first")
     if len(data) == wanted:

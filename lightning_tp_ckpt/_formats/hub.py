@@ -1,35 +1,58 @@
 """Downloads the weights that an `hf://` location names."""
 
+import glob
 import os
-import re
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
+from lightning_tp_ckpt._base.workers import current_progress
+from lightning_tp_ckpt._formats.filesystems import retried
 
 _CHOICES = (
     ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"),
     ("*.safetensors", "*.safetensors.index.json"),
 )
+_SECONDS_BETWEEN_REPORTS = 20  # the client reports every 10 MiB, which takes this long on a slow line
 
 
 def download(location: str) -> str:
-    """Fetches `hf://org/name[@revision][/path]` into the Hugging Face cache, and returns its local path."""
-    parts = re.fullmatch(r"hf://([^/@]+(?:/[^/@]+)?)(?:@([^/]+))?(?:/(.+?))?/*", location)
-    if parts is None:
-        raise CheckpointError("it is not of the form hf://org/name[@revision][/path]")
+    """Fetches `hf://[type/]org/name[@revision][/path]` into the Hugging Face cache, and returns its local path."""
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import parse_hf_uri, snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
     except ImportError as error:
-        raise CheckpointError("hf:// needs the huggingface_hub package\nRun pip install huggingface_hub.") from error
-    repository, revision, inner = parts.groups()
+        raise CheckpointError("hf:// needs the huggingface_hub package\nRun pip install -U huggingface_hub.") from error
+    try:
+        uri = parse_hf_uri(location)
+    except ValueError as error:
+        raise CheckpointError(f"it is not of the form hf://org/name[@revision][/path]\n{error}") from error
+    progress = current_progress()
+
+    class Reporting(tqdm):
+        def update(self, n: float | None = 1) -> bool | None:
+            progress.note(_SECONDS_BETWEEN_REPORTS)
+            return super().update(n)
+
+    inner = glob.escape(uri.path_in_repo)
     base = f"{inner}/" if inner else ""
+
+    def fetch(patterns: tuple[str, ...]) -> str:
+        progress.note(_SECONDS_BETWEEN_REPORTS)
+        return snapshot_download(
+            uri.id,
+            repo_type=uri.type,
+            revision=uri.revision,
+            allow_patterns=[base + pattern for pattern in (*patterns, "config.json")] + ([inner] if inner else []),
+            ignore_patterns=f"{base}*/*",
+            tqdm_class=Reporting,
+        )
+
     try:
         for patterns in _CHOICES:
-            wanted = [base + pattern for pattern in (*patterns, "config.json")] + ([inner] if inner else [])
-            root = snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=f"{base}*/*")
-            path = os.path.join(root, inner or "")
+            path = os.path.join(retried(lambda patterns=patterns: fetch(patterns)), uri.path_in_repo)  # type: ignore[misc]
             if os.path.isfile(path) or (os.path.isdir(path) and set(os.listdir(path)) & set(patterns)):
                 break
     except Exception as error:
         raise CheckpointError(f"the download failed ({explain(error)})") from error
+    progress.note()
     return path

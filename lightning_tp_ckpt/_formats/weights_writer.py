@@ -1,25 +1,34 @@
-"""Streams weights alone: one safetensors file, or a Hugging Face folder of them."""
+"""Streams weights alone: one safetensors file, or a Hugging Face folder of them.
+
+The `safetensors` library writes only from whole tensors in memory, so it cannot take them a piece at a time.
+"""
 
 import json
 import re
 import secrets
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
-from lightning_tp_ckpt._base.errors import CheckpointError, format_list
-from lightning_tp_ckpt._formats import safetensors_file
-from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._formats.opening import CONFIG
-from lightning_tp_ckpt._formats.outputs import clear, listing, open_output, open_path, resolve_target
-from lightning_tp_ckpt._formats.writer import WriteItem, Writer
+from torch import Tensor
 
-SHARD_BYTES = 5 * 10**9
+from lightning_tp_ckpt._base.errors import CheckpointError, explain, format_list
+from lightning_tp_ckpt._deferred import sources
+from lightning_tp_ckpt._formats import commit, safetensors_file
+from lightning_tp_ckpt._formats import filesystems as fs
+from lightning_tp_ckpt._formats.dcp_metadata import METADATA
+from lightning_tp_ckpt._formats.outputs import Output, open_output, open_path, resolve_target
+from lightning_tp_ckpt._formats.writer import SaveRequest, WriteItem, Writer
 
+T = TypeVar("T")
+
+_CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
-_SHARD = r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors"
+_SINGLE = "model.safetensors"  # readers prefer it to an index
+_SHARD = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 
 
-def cut_prefix(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def cut_prefix(weights: Mapping[str, T], prefix: str) -> dict[str, T]:
     """Keys without the prefix stay as they are."""
     if prefix and not any(key.startswith(prefix) for key in weights):
         raise CheckpointError(f"no key starts with the prefix {prefix!r}: the keys are {format_list(weights, 3)}")
@@ -30,65 +39,80 @@ def cut_prefix(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 class SafetensorsWriter(Writer):
-    """`items` is the order in which the bytes must come. A tied weight is stored once, under its first name."""
+    """One safetensors file. A tied weight is stored once, under its first name."""
 
-    def __init__(self, location: Location, weights: Mapping[str, object]) -> None:
+    def __init__(self, request: SaveRequest) -> None:
+        state = request.checkpoint["state_dict"]
+        weights = {key: request.item_for(value) if isinstance(value, Tensor) else value for key, value in state.items()}
         if others := [key for key, value in weights.items() if not isinstance(value, WriteItem)]:
             raise CheckpointError(
                 f'safetensors holds only dense tensors, unlike {format_list(others)}\nUse format="torch".'
             )
-        self._location = location
+        self._request = request
         self._keys: dict[WriteItem, str] = {}
         self._ties: dict[str, str] = {}
         for key, item in weights.items():
-            assert isinstance(item, WriteItem)
+            if len(item.shape) > sources.MAX_DIMS:
+                raise CheckpointError(f"{key} is over the limit of {sources.MAX_DIMS} dims that a load accepts")
             if self._keys.setdefault(item, key) != key:
                 self._ties[key] = self._keys[item]
-        self.items = sorted(self._keys, key=lambda item: -item.dtype.itemsize)  # so that every tensor is aligned
-        super().__init__([item.nbytes for item in self.items])
+        super().__init__(sorted(self._keys, key=lambda item: -item.dtype.itemsize))  # so that every tensor is aligned
 
     def start(self) -> None:
         header = self._header(self.items)
-        self._outputs.append(open_output(self._location, sum(self._sizes)))
+        self._outputs.append(open_output(self._request.location, sum(self._sizes)))
         self._outputs[0].write(header)
 
-    def _header(self, items: list[WriteItem]) -> bytes:
+    def _header(self, items: Sequence[WriteItem]) -> bytes:
         tensors = {self._keys[item]: (item.shape, item.dtype) for item in items}
-        return safetensors_file.header(tensors, {alias: key for alias, key in self._ties.items() if key in tensors})
+        header = safetensors_file.header(tensors, {alias: key for alias, key in self._ties.items() if key in tensors})
+        return _within_limits(header, len(tensors))
+
+
+def _within_limits(index: bytes, count: int) -> bytes:
+    if len(index) > sources.MAX_HEADER_BYTES or count > sources.MAX_TENSORS:
+        raise CheckpointError(
+            f"the index of state_dict has {count} tensors in {len(index)} bytes, over the limit of "
+            f"{sources.MAX_TENSORS} tensors or {sources.MAX_HEADER_BYTES} bytes that a load accepts"
+        )
+    return index
 
 
 class FolderWriter(SafetensorsWriter):
-    """New shards never take the names of old ones, so replacing the index switches the folder in one step."""
+    """A Hugging Face folder, whose other files stay.
 
-    def __init__(
-        self,
-        location: Location,
-        weights: Mapping[str, object],
-        config: bytes | None,
-        shard_bytes: int = SHARD_BYTES,
-    ) -> None:
-        super().__init__(location, weights)
-        self._config = config
-        self._shards: dict[int, list[WriteItem]] = {}
+    New shards never take the names of old ones, so replacing the index switches the weights in one step.
+    """
+
+    def __init__(self, request: SaveRequest) -> None:
+        super().__init__(request)
+        self._shards: dict[int, list[WriteItem]] = {}  # by the number of their first item
+        self._files: dict[str, Output] = {}
         first = filled = 0
         for number, item in enumerate(self.items):
-            if filled and filled + item.nbytes > shard_bytes:
+            if filled and filled + item.nbytes > request.shard_bytes:
                 first, filled = number, 0
             self._shards.setdefault(first, []).append(item)
             filled += item.nbytes
 
     def start(self) -> None:
-        self._filesystem, self._folder = resolve_target(self._location)
-        if self._filesystem.isfile(self._folder):
+        self._filesystem, self._folder = filesystem, folder = resolve_target(self._request.location)
+        if fs.file_type(filesystem, folder) == "file":
             raise CheckpointError("the path is a file, and a Hugging Face export is a folder")
-        self._filesystem.makedirs(self._folder, exist_ok=True)
-        clear(self._filesystem, self._folder, rf"\.{_SHARD}\.[0-9a-f]{{8}}\.tmp")
-        count, taken = len(self._shards), set(listing(self._filesystem, self._folder))
+        self._earlier = set(fs.listing(filesystem, folder))
+        if METADATA in self._earlier:
+            raise CheckpointError("the path is a sharded folder, which would hide the export\nGive another path.")
+        filesystem.makedirs(folder, exist_ok=True)
+        for name in self._earlier:
+            if (target := commit.target_of(name)) and (_SHARD.fullmatch(target) or target in (_CONFIG, _INDEX)):
+                fs.remove(filesystem, f"{folder}/{name}")
+        self._earlier_config = fs.read_small(filesystem, f"{folder}/{_CONFIG}") if _CONFIG in self._earlier else None
+        count = len(self._shards)
         for tag in ("", f"-{secrets.token_hex(4)}"):
             self._names = {
                 first: f"model{tag}-{i + 1:05}-of-{count:05}.safetensors" for i, first in enumerate(self._shards)
             }
-            if taken.isdisjoint(self._names.values()):
+            if self._earlier.isdisjoint(self._names.values()):
                 break
 
     def _open_tensor(self, number: int) -> None:
@@ -98,17 +122,46 @@ class FolderWriter(SafetensorsWriter):
     def _next_file(self, name: str, data: bytes, more: int = 0) -> None:
         if self._outputs:
             self._outputs[-1].finish()
-        self._outputs.append(open_path(self._filesystem, f"{self._folder}/{name}", len(data) + more))
+        self._files[name] = open_path(self._filesystem, f"{self._folder}/{name}", len(data) + more)
+        self._outputs.append(self._files[name])
         self._outputs[-1].write(data)
 
     def _end(self) -> None:
-        if self._config is not None:
-            self._next_file(CONFIG, self._config)
+        if (config := self._request.config) is not None and config != self._earlier_config:
+            self._next_file(_CONFIG, config)
         places = {self._keys[item]: self._names[first] for first, items in self._shards.items() for item in items}
         index = {"metadata": {"total_size": sum(self._sizes)}, "weight_map": places}
-        self._next_file(_INDEX, json.dumps(index, indent=2).encode())
+        self._next_file(_INDEX, _within_limits(json.dumps(index, indent=2).encode(), len(places)))
 
     def commit(self) -> None:
-        super().commit()
-        current = "|".join(map(re.escape, self._names.values()))
-        clear(self._filesystem, self._folder, rf"model\.safetensors|(?!(?:{current})$){_SHARD}")
+        names = list(self._files)
+        if not any(name.endswith(_WEIGHT_SUFFIXES) for name in self._earlier):
+            # Some shards without an index would load as if they were all. An index without its shards is an error.
+            names.sort(key=lambda name: name not in (_CONFIG, _INDEX))
+        for count, name in enumerate(names, 1):
+            try:
+                self._files[name].commit()
+            except Exception as error:
+                if name != names[-1] or isinstance(error, commit.NotReplaced):
+                    self._take_back(names[:count], error)
+                raise
+        if _SINGLE in self._earlier:
+            fs.remove(self._filesystem, f"{self._folder}/{_SINGLE}")
+        with commit.tidying(self._folder):
+            for name in filter(_SHARD.fullmatch, self._earlier):
+                fs.remove(self._filesystem, f"{self._folder}/{name}")
+
+    def _take_back(self, names: list[str], cause: Exception) -> None:
+        """Undoes the commits of some files, which have not switched the weights, and raises."""
+        try:
+            for name in reversed(names):
+                if name == _CONFIG and self._earlier_config is not None:
+                    self._outputs.append(output := open_path(self._filesystem, f"{self._folder}/{name}", 0))
+                    output.write(self._earlier_config)
+                    output.finish()
+                    output.commit()
+                elif name not in self._earlier:
+                    fs.remove(self._filesystem, f"{self._folder}/{name}")
+        except Exception as error:
+            raise CheckpointError(explain(cause)) from error
+        raise commit.NotReplaced(explain(cause)) from cause

@@ -2,96 +2,160 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.options import Options
-from lightning_tp_ckpt._base.workers import Workers
+from lightning_tp_ckpt._base.workers import Workers, run_watched
 from lightning_tp_ckpt._checkpoint import metadata
-from lightning_tp_ckpt._checkpoint.manifest import SaveManifest
+from lightning_tp_ckpt._checkpoint.gather import gather_tree
+from lightning_tp_ckpt._checkpoint.manifest import SaveManifest, plain_state_dict
 from lightning_tp_ckpt._checkpoint.optimizers import group_names
-from lightning_tp_ckpt._checkpoint.save import assemble, report, save_control, torch_session
 from lightning_tp_ckpt._checkpoint.save_session import SaveSession
 from lightning_tp_ckpt._checkpoint.sharded_save import save_sharded
-from lightning_tp_ckpt._formats import outputs
-from lightning_tp_ckpt._formats.files import Location, is_path, label, resolve
-from lightning_tp_ckpt._lightning import checkpoint_search, patches
-from lightning_tp_ckpt._lightning.restoring import with_progress
+from lightning_tp_ckpt._comm.snapshot import PinnedPool
+from lightning_tp_ckpt._formats import commit
+from lightning_tp_ckpt._formats.files import Location, is_path, label
+from lightning_tp_ckpt._formats.filesystems import resolve
+from lightning_tp_ckpt._formats.torch_writer import torch_writer
+from lightning_tp_ckpt._formats.writer import SaveRequest
+from lightning_tp_ckpt._lightning import patches
+from lightning_tp_ckpt._lightning.checkpoint_search import model_checkpoints
 from lightning_tp_ckpt._parallel.mesh import sizes_of
+
+if TYPE_CHECKING:
+    from lightning_tp_ckpt._lightning.strategy import TensorParallelStrategy
+
+Checkpoint = dict[str, Any]
+
+
+class _BackgroundWrite(NamedTuple):
+    name: str
+    step: int
+    done: Future[None]
 
 
 class Saver:
-    def __init__(self, strategy: Any, options: Options, in_background: bool, sharded: bool) -> None:
+    """The strategy's saves. Every rank calls each method, but for `remove`."""
+
+    def __init__(
+        self, strategy: "TensorParallelStrategy", options: Options, in_background: bool, sharded: bool
+    ) -> None:
         self._strategy, self._options = strategy, options
         self._in_background, self._sharded = in_background, sharded
         self._worker: Workers | None = None
-        self._writes: list[tuple[str, int, Future[None]]] = []
+        self._pool: PinnedPool | None = None
+        self._writes: list[_BackgroundWrite] = []
+        self._dumping = False
+        self._linked: dict[ModelCheckpoint, str] = {}  # the file that each callback last linked to
+        self._kept_for_links: list[str] = []
 
     @property
-    def _trainer(self) -> pl.Trainer:
-        return self._strategy.lightning_module.trainer
+    def _module(self) -> pl.LightningModule:
+        assert self._strategy.lightning_module is not None
+        return self._strategy.lightning_module
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         """Allows background writes for one run. Outside a run no teardown would wait for them, so saves block."""
         if self._in_background:
-            self._worker = Workers(1)
-            stack.callback(self._retire)
-            for callback in checkpoint_search.model_checkpoints(self._trainer):
+            self._worker, self._pool = Workers(1), PinnedPool()
+            stack.callback(self._stop_worker)
+        for callback in model_checkpoints(self._module.trainer):
+            if self._in_background:
                 stack.enter_context(patches.wrapped(callback, "file_exists", self._exists))
-                stack.enter_context(checkpoint_search.wrap_link(callback, self._link))
+            if callback.save_last == "link" and callback.save_top_k != 0:
+                stack.enter_context(patches.replaced(callback, "_link_checkpoint", partial(self._link, callback)))
+                self._linked[callback] = callback._last_checkpoint_saved
+                stack.callback(self._linked.pop, callback)
 
-    def dump(self, dump: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Builds the checkpoint dict, so that a hook that fails on one rank fails on all."""
-        control = save_control("a checkpoint", self._options)
-        with control.together():
-            assemble(control, None, self._strategy.node_rank)
-            checkpoint = dump()
+    def dump(self, dump: Callable[[], Checkpoint]) -> Checkpoint:
+        """Builds the checkpoint dict with its tensors still sharded. A hook that fails on one rank fails on all."""
+        session, self._dumping = SaveSession("a checkpoint", self._options), True
+        try:
+            with session.control.together():
+                session.assemble(None, self._strategy.node_rank)
+                checkpoint = dump()
+        finally:
+            self._dumping = False
         return checkpoint
 
-    def save(self, checkpoint: dict[str, Any], location: Location) -> None:
-        started, trainer, module = time.perf_counter(), self._trainer, self._strategy.lightning_module
-        control = save_control(location, self._options)
+    def module_state_dict(self) -> Checkpoint:
+        """For a user, whole tensors on rank 0 and nothing elsewhere, as with Lightning's own full checkpoints."""
+        if self._dumping or self._sharded:
+            return plain_state_dict(self._module, self._module.state_dict())
+        return self._gather("the state dict", lambda: {"state_dict": self._module.state_dict()}).get("state_dict", {})
+
+    def optimizer_state(self, optimizer: Optimizer, state: Checkpoint) -> Checkpoint:
+        """`state` is the optimizer's own state dict. A user gets it as `module_state_dict` gives the weights."""
+        if self._dumping or self._sharded:
+            return state
+        tree = self._gather("the optimizer state", lambda: {"optimizer_states": [state]}, optimizer)
+        return (metadata.optimizer_states(tree) or [{}])[0]
+
+    def _gather(self, name: str, make_tree: Callable[[], Checkpoint], *optimizers: Optimizer) -> Checkpoint:
+        session = SaveSession(name, replace(self._options, progress=False))
+        with session.control.together():
+            session.assemble(None, self._strategy.node_rank)
+            manifest = SaveManifest(session.control, make_tree(), self._module, group_names(self._module, optimizers))
+            tree = gather_tree(session, manifest)
+        return tree
+
+    def save(self, checkpoint: Checkpoint, location: Location) -> None:
+        module = self._module
+        try:
+            has_bar = module.trainer.progress_bar_callback is not None
+        except RuntimeError:  # after `strategy.connect(model)` alone, the module has no Trainer
+            has_bar = False
+        session = SaveSession(label(location), replace(self._options, progress=has_bar))
+        control = session.control
         with control.together():
             choices = self._may_run_behind(location), self._follows_at_once(location)
-            setting = (with_progress(self._options, trainer), *choices)
-            options, behind, may_queue = assemble(control, setting, self._strategy.node_rank)
+            behind, may_queue = session.assemble(choices, self._strategy.node_rank)
             if not (behind and may_queue):
                 self.wait()
             if (resume_state := self._strategy._restorer.resume_state) is not None and "optimizer_states" in checkpoint:
-                streams: list[Any] = []
+                streams: list[object] = []
                 control.share(resume_state.record(), lambda rows: streams.extend(filter(None, rows)))
                 checkpoint = checkpoint | {
                     metadata.KEY: {"mesh": sizes_of(self._strategy.device_mesh), "streams": streams}
                 }
-            contents = SaveManifest(control, checkpoint, module, group_names(module, self._strategy.optimizers))
+            manifest = SaveManifest(control, checkpoint, module, group_names(module, self._strategy.optimizers))
             if self._sharded:
-                written = save_sharded(control, location, contents, options)
-            elif behind:
-                session = torch_session(control, location, contents, self._options, snapshot=True)
+                save_sharded(session, location, manifest)
             else:
-                written = torch_session(control, location, contents, options).write()
+                request = SaveRequest(location, manifest.tree, manifest.item_for)
+                session.plan(lambda: torch_writer(request), manifest.tensors, self._pool if behind else None)
+                if not behind:
+                    session.write()
         if behind and self._worker is not None:
-            write = self._worker.submit(lambda: _write(session, started))
-            self._writes.append((control.name, trainer.global_step, write))
+            done = self._worker.submit(lambda: _write_in_background(session))
+            self._writes.append(_BackgroundWrite(control.name, module.global_step, done))
         else:
-            report(control, written, started)
+            session.report()
 
     def wait(self) -> None:
         """Waits for the background writes, and raises the first one's error."""
         writes, self._writes = self._writes, []
         if writes and self._worker is not None:
             self._worker.submit(lambda: None).result()
-        for *_, write in writes:
-            write.result()
+        for write in writes:
+            write.done.result()
 
-    def remove(self, location: Any) -> None:
-        self._after_writes(f"remove {label(location)}", lambda: outputs.remove(*resolve(location)))
+    def remove(self, location: str | os.PathLike[str]) -> None:
+        """ModelCheckpoint removes a file before it moves the "last" link off it, so the removal waits for that."""
+        if any(callback._last_checkpoint_saved != linked for callback, linked in self._linked.items()):
+            self._kept_for_links.append(label(location))
+        else:
+            self._after_writes(f"remove {label(location)}", lambda: commit.delete(*resolve(location)))
 
     def _may_run_behind(self, location: Location) -> bool:
         # SLURM's requeue kills the job as soon as its checkpoint call returns.
@@ -99,38 +163,48 @@ class Saver:
 
     def _follows_at_once(self, location: Location) -> bool:
         """ModelCheckpoint saves "last" straight after the step's other file, which must not make it wait for that."""
-        is_last = any(label(location) == c.last_model_path for c in checkpoint_search.model_checkpoints(self._trainer))
-        return is_last and [step for _, step, _ in self._writes] == [self._trainer.global_step]
+        if [write.step for write in self._writes] != [self._module.global_step]:
+            return False
+        return any(label(location) == c.last_model_path for c in model_checkpoints(self._module.trainer))
 
     def _after_writes(self, what: str, action: Callable[[], None]) -> None:
         """On rank 0, once the pending writes are complete, and never if one of them fails."""
-        writes = [write for *_, write in self._writes]
+        writes = list(self._writes)
 
         def act() -> None:
             try:
-                if all(write.exception() is None for write in writes):
-                    action()
+                if all(write.done.exception() is None for write in writes):
+                    run_watched(action, self._options.io_timeout)
             except Exception as error:  # raising on rank 0 alone would strand the others, and no data is at stake
                 log.warning(f"Could not {what}: {explain(error)}")
 
         if self._strategy.global_rank == 0:
             self._worker.submit(act) if writes and self._worker is not None else act()
 
-    def _exists(self, exists: Callable[..., bool], path: Any, trainer: pl.Trainer) -> bool:
-        return exists(path, trainer) or any(name == label(path) for name, *_ in self._writes)
+    def _exists(self, exists: Callable[[str, pl.Trainer], bool], path: str, trainer: pl.Trainer) -> bool:
+        return exists(path, trainer) or any(write.name == label(path) for write in self._writes)
 
-    def _link(self, _: Any, trainer: pl.Trainer, target: str, link: str) -> None:
+    def _link(self, callback: ModelCheckpoint, trainer: pl.Trainer, target: str, link: str) -> None:
+        """Lightning removes the old link before it makes the new one."""
+        self._linked[callback] = target
         if os.path.abspath(target) != os.path.abspath(link):
-            self._after_writes(f"link {link} to {target}", lambda: outputs.link(target, link))
+            kept, self._kept_for_links = self._kept_for_links, []
 
-    def _retire(self) -> None:
-        worker, self._worker = self._worker, None
+            def move_link() -> None:
+                commit.link(target, link)
+                for path in kept:
+                    commit.delete(*resolve(path))
+
+            self._after_writes(f"link {link} to {target}", move_link)
+        self._strategy.barrier()
+
+    def _stop_worker(self) -> None:
+        worker, self._worker, self._pool = self._worker, None, None
         if worker is not None:
             worker.close(self._options.io_timeout.total_seconds())
 
 
-def _write(session: SaveSession, started: float) -> None:
-    control = session.control
-    with control.together():
-        written = session.write()
-    report(control, written, started)
+def _write_in_background(session: SaveSession) -> None:
+    with session.control.together():
+        session.write()
+    session.report()

@@ -1,0 +1,173 @@
+"""Plain operations on a local or an fsspec file system.
+
+fsspec's own are avoided where they could lose data: `exists` and `isdir` answer "no" to any error, and `rm`, `mv` and
+`copy` expand wildcards, which a name such as "loss[val]=1.ckpt" contains.
+"""
+
+import contextlib
+import errno
+import glob
+import os
+import posixpath
+import shutil
+import time
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.workers import note_progress
+
+T = TypeVar("T")
+
+_RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0)  # seconds
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTUNREACH}
+# By name, since aiohttp, botocore, httpx, requests and urllib3 may not be installed.
+_TRANSIENT_CLASSES = {
+    *("ConnectionError", "TimeoutError", "IncompleteRead", "ClientConnectionError", "ClientPayloadError"),
+    *("HTTPClientError", "IncompleteReadError", "NetworkError", "TimeoutException", "RemoteProtocolError"),
+    *("ChunkedEncodingError", "ProtocolError"),
+}
+
+
+def resolve(path: str | os.PathLike[str]) -> tuple[AbstractFileSystem, str]:
+    """The file system of a path or a URL, and the path within it."""
+    text = os.fspath(path)
+    if "://" not in text:  # fsspec would take "::" in a local name for a chain of protocols
+        return LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+    filesystem, inner = url_to_fs(text)
+    filesystem.invalidate_cache()
+    return filesystem, inner.rstrip("/") or "/"
+
+
+def is_local(filesystem: AbstractFileSystem) -> bool:
+    return type(filesystem) is LocalFileSystem
+
+
+def is_link(filesystem: AbstractFileSystem, path: str) -> bool:
+    return is_local(filesystem) and os.path.islink(path)
+
+
+def retried(request: Callable[[], T]) -> T:
+    """Makes a request that changes nothing, again if it fails in a way that may pass, such as HTTP 503 or a reset."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            if not _is_transient(error):
+                raise
+            log.debug(f"Trying again in {pause} s after {error!r}")
+        note_progress()
+        time.sleep(pause)
+        note_progress()
+    return request()
+
+
+def _is_transient(error: BaseException | None) -> bool:
+    """Looks at the causes too: fsspec reports an HTTP 503 as a `FileNotFoundError` that was raised from it."""
+    if error is None:
+        return False
+    response = getattr(error, "response", None)
+    statuses = [getattr(error, "status", None), getattr(error, "code", None), getattr(response, "status_code", None)]
+    if isinstance(response, dict):
+        statuses.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return (
+        any(isinstance(status, int) and status in _TRANSIENT_STATUSES for status in statuses)
+        or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
+        or any(kind.__name__ in _TRANSIENT_CLASSES for kind in type(error).__mro__)
+        or _is_transient(error.__cause__)
+    )
+
+
+def file_type(filesystem: AbstractFileSystem, path: str) -> Literal["file", "directory"] | None:
+    """What is at the path, or where a link leads; `None` if nothing is. Any other failure is raised."""
+    note_progress()
+    filesystem.invalidate_cache()
+    try:
+        return "directory" if retried(lambda: filesystem.info(path))["type"] == "directory" else "file"
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if _is_transient(error):
+            raise OSError(f"the server did not answer ({error.__cause__})") from error
+        return None
+
+
+def is_folder(filesystem: AbstractFileSystem, path: str) -> bool:
+    """Whether the path is a folder itself, rather than a link to one."""
+    return not is_link(filesystem, path) and file_type(filesystem, path) == "directory"
+
+
+def listing(filesystem: AbstractFileSystem, folder: str) -> list[str]:
+    """The names in a folder; none if it does not exist."""
+    note_progress()
+    filesystem.invalidate_cache()
+    try:
+        if is_local(filesystem):
+            return os.listdir(folder)
+        paths = retried(lambda: filesystem.ls(folder, detail=False))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if _is_transient(error):
+            raise
+        return []
+    return [posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != folder]
+
+
+def read_small(filesystem: AbstractFileSystem, path: str) -> bytes:
+    note_progress()
+    with retried(lambda: filesystem.open(path, "rb")) as stream:
+        return stream.read()
+
+
+def remove(filesystem: AbstractFileSystem, path: str, order: Callable[[str], int] = lambda _: 0) -> None:
+    """Removes a file, a link or a folder, if it is there. `order` sorts the names in a folder."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_folder(filesystem, path):
+            os.remove(path) if is_local(filesystem) else filesystem.rm_file(path)
+            return
+        for name in sorted(listing(filesystem, path), key=order):
+            remove(filesystem, f"{path}/{name}")
+        if is_local(filesystem):
+            os.rmdir(path)
+        elif file_type(filesystem, path) == "directory":  # in most stores a folder goes with its last file
+            filesystem.rmdir(path)
+
+
+def renames_folders(filesystem: AbstractFileSystem) -> bool:
+    """Whether `mv` is the operating system's rename, which takes one step for a folder too."""
+    return isinstance(filesystem.fs if isinstance(filesystem, DirFileSystem) else filesystem, LocalFileSystem)
+
+
+def move_file(filesystem: AbstractFileSystem, source: str, target: str) -> None:
+    """Replaces `target` in one step: by a rename, or else by a store's copy, which leaves `source` where it is."""
+    note_progress()
+    has_own_move = type(filesystem).mv is not AbstractFileSystem.mv and not isinstance(filesystem, DirFileSystem)
+    if is_local(filesystem):
+        os.replace(source, target)
+    elif renames_folders(filesystem) or (has_own_move and not glob.has_magic(source + target)):
+        filesystem.mv(source, target)
+    else:
+        copy_file(filesystem, source, target)
+
+
+def copy_file(filesystem: AbstractFileSystem, source: str, target: str) -> None:
+    note_progress()
+    try:
+        filesystem.cp_file(source, target)
+    except NotImplementedError:
+        with filesystem.open(source, "rb") as reading, filesystem.open(target, "wb") as writing:
+            shutil.copyfileobj(reading, writing)
+
+
+def sync_folder(filesystem: AbstractFileSystem, folder: str) -> None:
+    """Makes the names in a local folder outlast a power cut."""
+    if is_local(filesystem):
+        with contextlib.suppress(OSError):  # some network file systems cannot sync a directory
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

@@ -1,0 +1,105 @@
+"""Writes the files of Lightning's sharded folder: each rank's shards, then `meta.pt` and the index."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._deferred import sources
+from lightning_tp_ckpt._formats import commit, dcp_metadata
+from lightning_tp_ckpt._formats import filesystems as fs
+from lightning_tp_ckpt._formats.dcp_metadata import METADATA, REST, FolderIndex, Place
+from lightning_tp_ckpt._formats.files import Location
+from lightning_tp_ckpt._formats.outputs import Output, open_member, resolve_target
+from lightning_tp_ckpt._formats.torch_pickle import Pickled
+from lightning_tp_ckpt._formats.torch_writer import TorchWriter
+from lightning_tp_ckpt._sharding.boxes import Box
+
+_STEP = 8 * 2**20
+
+
+def _shard_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+class ShardedFolderWriter(TorchWriter):
+    """Rank 0's part. It makes the temporary folder, streams `meta.pt` into it, and adds `index` at the end.
+
+    After `start`, the ranks write their shards into the folder at `url`, and their places are added to `index`.
+    """
+
+    def __init__(self, location: Location, rest: Pickled, index: FolderIndex) -> None:
+        super().__init__(rest, self._make_folder)
+        self._location, self.index = location, index
+        self._temporary: str | None = None
+        self.url = ""
+
+    @property
+    def bytes_written(self) -> int:
+        return super().bytes_written + sum(dcp_metadata.extents(self.index.entries).values())
+
+    def _make_folder(self, size: int) -> Output:
+        self._filesystem, self._target = filesystem, target = resolve_target(self._location)
+        self._temporary = folder = commit.make_room(filesystem, target)
+        self.url = folder if fs.is_local(filesystem) else filesystem.unstrip_protocol(folder)
+        filesystem.makedirs(folder, exist_ok=True)
+        filesystem.pipe_file(f"{folder}/{_shard_file(0)}", b"")  # the other ranks look for it
+        return open_member(filesystem, f"{folder}/{REST}", size)
+
+    def finish(self) -> None:
+        super().finish()
+        data = dcp_metadata.dump(self.index)
+        if len(data) > sources.MAX_PICKLE_BYTES:
+            raise CheckpointError(
+                f"its {METADATA} would be over the limit of {sources.MAX_PICKLE_BYTES} bytes that a load accepts\n"
+                "Use save_distributed_checkpoint=False."
+            )
+        self._outputs[0].commit()
+        self._outputs.append(output := open_member(self._filesystem, f"{self._temporary}/{METADATA}", len(data)))
+        output.write(data)
+        output.finish()
+        output.commit()
+        fs.sync_folder(self._filesystem, str(self._temporary))
+
+    def commit(self) -> None:
+        assert self._temporary is not None
+        commit.replace(self._filesystem, self._temporary, self._target)
+
+    def discard(self) -> None:
+        super().discard()
+        if self._temporary is not None:
+            fs.remove(self._filesystem, self._temporary)
+
+
+def require_shared(url: str) -> None:
+    """On each rank: checks that it sees the folder that rank 0 has made."""
+    filesystem, folder = fs.resolve(url)
+    if fs.file_type(filesystem, f"{folder}/{_shard_file(0)}") is None:
+        raise CheckpointError(
+            "a sharded folder needs storage that all ranks share\nUse save_distributed_checkpoint=False."
+        )
+
+
+def write_shards(url: str, rank: int, parts: Iterable[tuple[Pickled, Sequence[Tensor]]], size: int) -> list[Place]:
+    """Writes one rank's file of about `size` bytes: for each pickle and its tensors, a small torch file."""
+    filesystem, folder = fs.resolve(url)
+    output, places = open_member(filesystem, f"{folder}/{_shard_file(rank)}", size), []
+    try:
+        for pickled, tensors in parts:
+            offset = output.written
+            writer = TorchWriter(pickled, lambda _: Output(output))
+            writer.start()
+            for tensor in tensors:
+                for box in Box.whole(tensor.shape).split(_STEP // tensor.itemsize) if tensor.numel() else ():
+                    writer.write(byte_view(box.of(tensor).cpu().contiguous()))
+            writer.finish()
+            places.append(Place(_shard_file(rank), offset, output.written - offset, writer.crc))
+        output.finish()
+        output.commit()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            output.discard()
+        raise
+    return places
