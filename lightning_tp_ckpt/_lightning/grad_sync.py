@@ -9,12 +9,13 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._lightning import patches
+from lightning_tp_ckpt._lightning import metrics, patches
 from lightning_tp_ckpt._parallel.averaging import GradientAverager
 from lightning_tp_ckpt._parallel.gradient_check import GradientCheck
 from lightning_tp_ckpt._parallel.gradients import clip_by_value, clip_over_stages, parameters_of
@@ -44,12 +45,15 @@ class GradSync:
         self._averager = GradientAverager(module, holders, host, overlap_group)
         self._check = GradientCheck(module, holders, host, "16" in trainer.precision)
         self._problem: str | None = None
-        self._blocked = False
+        self._blocked = self._in_step = False
         self._is_averaged = False
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         stack.callback(self._averager.close)
         self._averager.watch(self._parameters())
+        for optimizer in self._trainer.optimizers if not self._module.automatic_optimization else ():
+            with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has no hooks
+                stack.enter_context(optimizer.register_step_pre_hook(self._before_raw_step))
         precision = self._trainer.precision_plugin
         stack.enter_context(patches.replaced(precision, "clip_grad_by_norm", self._clip_by_norm))
         stack.enter_context(patches.replaced(precision, "clip_grad_by_value", self._clip_by_value))
@@ -57,6 +61,9 @@ class GradSync:
             # It refuses fused optimizers because they unscale gradients themselves, but bf16 has no scaler.
             clip = functools.partial(Precision.clip_gradients, precision)
             stack.enter_context(patches.replaced(precision, "clip_gradients", clip))
+        hooked = [self._module, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        if any(is_overridden("on_before_optimizer_step", owner) for owner in hooked):
+            stack.enter_context(patches.wrapped(precision, "_after_closure", metrics.with_whole_norms))
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
@@ -95,15 +102,27 @@ class GradSync:
             def then_complete() -> object:
                 self._is_averaged = False
                 loss = closure()
-                self._problem = self._problem or self._check.problem(self._completed(optimizer))
-                if self._module.automatic_optimization or PIPELINE not in self._host.along:
-                    self.raise_problem()
+                self._complete_and_check(optimizer)
                 stack.enter_context(implicit_replication())  # for hooks and optimizers that mix all gradients
                 return loss
 
+            stack.callback(setattr, self, "_in_step", self._in_step)
+            self._in_step = True
             stack.callback(self._averager.forget, parameters_of(optimizer))
             stack.enter_context(kernels_by_mesh(optimizer))
             return step(then_complete)
+
+    def _before_raw_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        """Manual optimization may step the optimizer itself, and not Lightning's wrapper, which would call `step`."""
+        if not self._in_step:
+            self._complete_and_check(optimizer)
+            self._averager.forget(parameters_of(optimizer))
+
+    def _complete_and_check(self, optimizer: Optimizer) -> None:
+        problem = self._check.problem(self._completed(optimizer))
+        self._problem = self._problem or problem
+        if self._module.automatic_optimization or PIPELINE not in self._host.along:
+            self.raise_problem()
 
     def raise_problem(self) -> None:
         """Raises on every rank what the check found on any stage.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
@@ -106,6 +107,13 @@ class Sharding:
         saved = set(map(id, module.state_dict(keep_vars=True).values()))  # also makes FSDP2 return to its shards
         holders = Holders(module, self._mesh, host.world, self._timeout)
         tensors = {n: t for n, t in (*module.named_parameters(), *module.named_buffers()) if n not in filled}
+        if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
+            if DATA in host.along:
+                raise ValueError(
+                    f"{format_list(lazy)}: each replica would give these lazy tensors values of its own. "
+                    "Run a dummy batch through the model before fitting it."
+                )
+            tensors = {n: t for n, t in tensors.items() if not is_lazy(t)}  # they will draw from equal generators
         # A table that configure_model made, and that no checkpoint holds, may be meant for this rank's heads alone.
         common = self._common_buffers
         if TENSOR in host.along:

@@ -48,6 +48,9 @@ class _CpuTracker:
 
     @contextlib.contextmanager
     def _distribute_region(self, spec: DTensorSpec, generator: torch.Generator | None = None) -> Iterator[None]:
+        if torch.compiler.is_compiling():  # the operation is only being traced
+            yield
+            return
         coordinate = spec.mesh.get_coordinate() or ()
         place = [
             at
@@ -100,12 +103,12 @@ def watching_local_shards(model: nn.Module, host_group: dist.ProcessGroup, devic
     """
     with contextlib.ExitStack() as stack:
         if any(isinstance(module, _DROPOUTS) and module.p for module in model.modules()):
-            _draw_apart_on_outputs(model, host_group.rank(), stack)
+            _draw_apart_on_outputs(model, host_group, stack)
         _realign_after_uneven_shards(model, host_group, device, stack)
         yield
 
 
-def _draw_apart_on_outputs(model: nn.Module, rank: int, stack: contextlib.ExitStack) -> None:
+def _draw_apart_on_outputs(model: nn.Module, group: dist.ProcessGroup, stack: contextlib.ExitStack) -> None:
     """A dropout module that is given the sharded output of a parallel layer draws a mask of its own on each rank.
 
     The hooks are functions, which a deep copy of the model shares.
@@ -119,13 +122,13 @@ def _draw_apart_on_outputs(model: nn.Module, rank: int, stack: contextlib.ExitSt
     def mark_shard(module: nn.Module, args: object, output: object) -> None:
         if module.training and not torch.compiler.is_compiling():
             whole = vars(current).pop("shape", None)
-            if whole is not None and isinstance(output, Tensor) and output.shape != whole:
+            if whole is not None and isinstance(output, Tensor) and _is_slice(output.shape, whole, group.size()):
                 setattr(output, _IS_SHARD, True)
 
     def before_dropout(module: nn.Module, args: tuple[Tensor, ...]) -> None:
         if module.training and not torch.compiler.is_compiling() and args and hasattr(args[0], _IS_SHARD):
             current.stream = contextlib.ExitStack()
-            current.stream.enter_context(_own_stream([rank], args[0].device))
+            current.stream.enter_context(_own_stream([group.rank()], args[0].device))
 
     def after_dropout(module: nn.Module, args: object, output: object) -> None:
         if not torch.compiler.is_compiling() and (stream := vars(current).pop("stream", None)) is not None:
@@ -138,6 +141,11 @@ def _draw_apart_on_outputs(model: nn.Module, rank: int, stack: contextlib.ExitSt
         elif any(TENSOR in axis_names(p.device_mesh) for p in module.parameters(False) if isinstance(p, DTensor)):
             stack.enter_context(module.register_forward_hook(note_whole_shape, prepend=True))
             stack.enter_context(module.register_forward_hook(mark_shard))
+
+
+def _is_slice(shape: torch.Size, whole: torch.Size, ways: int) -> bool:
+    cut = [(own, size) for own, size in zip(shape, whole, strict=False) if own != size]
+    return len(shape) == len(whole) and len(cut) == 1 and cut[0][0] <= -(-cut[0][1] // ways)
 
 
 def _realign_after_uneven_shards(

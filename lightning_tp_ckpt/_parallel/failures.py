@@ -59,7 +59,8 @@ def _wait_or_disconnect(store: dist.Store, groups: list[dist.ProcessGroup]) -> N
     end = time.monotonic() + _PATIENCE_SECONDS
     while not store.check(["over"]):
         if time.monotonic() > end:
-            store.multi_set(["disconnect", "over"], ["yes", "yes"])
+            store.set("disconnect", "yes")
+            store.set("over", "yes")
         time.sleep(0.02)
     for group in groups if store.check(["disconnect"]) and dist.get_backend() == "gloo" else ():
         sever(group, [peer for peer in range(group.size()) if peer != group.rank()])

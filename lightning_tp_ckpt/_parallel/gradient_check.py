@@ -43,7 +43,7 @@ class GradientCheck:
     def __init__(self, model: nn.Module, holders: Holders, host: HostGroups, low_precision: bool) -> None:
         self._model, self._holders, self._host = model, holders, host
         self._low_precision = low_precision or any(
-            p.element_size() < 4 and p.is_floating_point() for p in model.parameters()
+            p.dtype.itemsize < 4 and p.is_floating_point() for p in model.parameters()
         )
         self._pending = {
             parameter: _Pending(unwrapped(name), module)
@@ -68,7 +68,7 @@ class GradientCheck:
         sizes = {p: _size(p.grad) for p in self._model.parameters() if p.grad is not None}
         measured = [*(self._difference(parameter) for parameter in due), *sizes.values()]
         values = torch.stack([value.to(measured[0].device) for value in measured]).nan_to_num(0, 0, 0).tolist()
-        size_of = dict(zip(sizes, values[len(due) :], strict=True))
+        size_of: dict[Tensor, float] = dict(zip(sizes, values[len(due) :], strict=True))
         typical = statistics.median(size_of.values()) / 10 if size_of else 0.0
         rows = []
         for parameter, difference in zip(due, values, strict=False):

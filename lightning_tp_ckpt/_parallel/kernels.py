@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+_Arguments = tuple[tuple[object, ...], dict[str, object]]
+
 
 @contextlib.contextmanager
 def kernels_by_mesh(optimizer: Optimizer) -> Iterator[None]:
@@ -27,10 +29,11 @@ def kernels_by_mesh(optimizer: Optimizer) -> Iterator[None]:
         copies[:] = [[{**group, "params": part} for part in parts] for group, parts in zip(groups, splits, strict=True)]
         optimizer.param_groups = [copy for of_group in copies for copy in of_group]
 
-    def before_step(_: Optimizer, args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
+    def before_step(_: Optimizer, args: tuple[object, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         closure: Callable[[], object] | None = kwargs.get("closure")
         if closure is None:
-            return split()
+            split()
+            return None
 
         def then_split() -> object:
             loss = closure()
