@@ -1,22 +1,15 @@
 """The strategy: Lightning's hooks, each handed to the part that does the work."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 import lightning.pytorch as pl
-import torch
-import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.fabric.utilities.types import ReduceOp
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
-from lightning.pytorch.strategies.strategy import TBroadcast
-from lightning.pytorch.utilities.types import STEP_OUTPUT
-from torch import Tensor, nn
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, SequentialSampler
@@ -26,21 +19,24 @@ from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
 from lightning_tp_ckpt._checkpoint.arguments import check_preprocess
 from lightning_tp_ckpt._checkpoint.manifest import plain_state_dict
+from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
 from lightning_tp_ckpt._comm.control import collective_timeout
-from lightning_tp_ckpt._lightning import metrics, other_package, private, signals
+from lightning_tp_ckpt._formats.files import Location
+from lightning_tp_ckpt._lightning import other_package, private, signals
 from lightning_tp_ckpt._lightning.restoring import Restorer, WeightFiles, note_weights
 from lightning_tp_ckpt._lightning.resume_state import ResumeState, stream_number
 from lightning_tp_ckpt._lightning.saving import Saver
 from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
+from lightning_tp_ckpt._lightning.step_hooks import StepHooks
 from lightning_tp_ckpt._lightning.steps import Groups, Steps
 from lightning_tp_ckpt._parallel import dropout, randomness
-from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, first_object, sizes_of
+from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, sizes_of
 from lightning_tp_ckpt._parallel.tp_plan import check_plan
 
 _NAME = "tensor_parallel"
 
 
-class TensorParallelStrategy(ModelParallelStrategy):
+class TensorParallelStrategy(StepHooks):
     """Tensor, data and pipeline parallelism that resumes from, and saves, one ordinary checkpoint.
 
     Args:
@@ -102,8 +98,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         options = Options(read_from, verify, buffer_bytes, as_duration("io_timeout", io_timeout))
         self._sizes = pipeline_parallel_size, data_parallel_size, tensor_parallel_size
         self._tp_plan, self._sync_batches = tp_plan, sync_batches
-        self._groups: Groups | None = None
-        self._steps: Steps | None = None
+        self._options, self._async_save = options, async_save
         self._restorer = Restorer(self, options, WeightFiles(initial_weights, as_prefix(prefix), preprocess_fn))
         self._saver = Saver(self, options, async_save, save_distributed_checkpoint)
 
@@ -148,6 +143,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         timeout = (
             collective_timeout() if self._timeout is None or self._timeout == default_pg_timeout else self._timeout
         )
+        connect_side_groups(background=self._async_save, timeout=timeout)
         if mesh is None or sizes_of(mesh) != sizes:
             if is_sharded(module):
                 raise ValueError(f"this module is already sharded for {sizes_of(mesh)}; build a new one for {sizes}")
@@ -188,6 +184,8 @@ class TensorParallelStrategy(ModelParallelStrategy):
         self.accelerator.setup(trainer)
         holders = self._sharding.finish(self._restorer.filled)
         self._restorer.filled = []
+        tensors = dict([*self._module.named_parameters(), *self._module.named_buffers()])
+        connect_peers(tensors, self._options, self.node_rank)
         randomness.branch(stream_number(self.device_mesh), self.root_device)
         self._steps = Steps(trainer, self._groups, holders, self._sync_batches, self._run)
         if trainer.state.fn == "fit":
@@ -201,11 +199,6 @@ class TensorParallelStrategy(ModelParallelStrategy):
             self._saver.wait()
         finally:
             super().teardown()
-
-    @property
-    def _module(self) -> pl.LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
 
     # Training
 
@@ -221,84 +214,6 @@ class TensorParallelStrategy(ModelParallelStrategy):
         if self._restorer.resume_state is not None:
             self._restorer.resume_state.on_train_end()
 
-    def _on_loop_start(self) -> None:
-        if self._steps is not None:
-            self._steps.on_loop_start()
-
-    on_validation_start = on_test_start = on_predict_start = _on_loop_start
-
-    @override
-    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:
-        batch = batch if self._steps is None else self._steps.batch(batch)
-        return super().batch_to_device(batch, device, dataloader_idx)
-
-    @override
-    def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
-        output = super().training_step(*args, **kwargs)
-        if self._steps is not None:
-            self._steps.after_training_step()
-        return output
-
-    @override
-    def validation_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
-        return self._after_step(super().validation_step(*args, **kwargs))
-
-    @override
-    def test_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
-        return self._after_step(super().test_step(*args, **kwargs))
-
-    def _after_step(self, output: STEP_OUTPUT) -> STEP_OUTPUT:
-        if self._steps is not None:
-            self._steps.after_step()
-        return output
-
-    @override
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
-        """Lightning's own sequence, in which `on_after_backward` sees averaged gradients."""
-        self.pre_backward(closure_loss)
-        closure_loss = self.precision_plugin.pre_backward(closure_loss, self._module)
-        with contextlib.nullcontext() if self._steps is None else self._steps.backward(closure_loss):
-            self.precision_plugin.backward(closure_loss, self._module, optimizer, *args, **kwargs)
-        closure_loss = self.precision_plugin.post_backward(closure_loss, self._module)
-        self.post_backward(closure_loss)
-        return closure_loss
-
-    @override
-    def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        return contextlib.nullcontext() if self._steps is None else self._steps.gradients.without_averaging()
-
-    @override
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], object], model: nn.Module | None = None, **kwargs: object
-    ) -> object:
-        step = functools.partial(super().optimizer_step, optimizer, model=model, **kwargs)
-        return step(closure) if self._steps is None else self._steps.gradients.step(optimizer, closure, step)
-
-    # Communicating
-
-    @override
-    def reduce(
-        self, tensor: object, group: dist.ProcessGroup | None = None, reduce_op: ReduceOp | str | None = "mean"
-    ) -> Tensor:
-        """By default across replicas only, since the ranks of one replica all see the same samples."""
-        if group is None and self._device_mesh is not None:
-            group = self._device_mesh.get_group(DATA)
-        return super().reduce(metrics.whole(tensor), group, reduce_op)
-
-    @override
-    def broadcast(self, obj: TBroadcast, src: int = 0) -> TBroadcast:
-        """On the host, since callbacks such as `Timer` call it at every step and it must not wait for the device."""
-        if self._groups is None or not dist.is_initialized():
-            return super().broadcast(obj, src)
-        return first_object(obj if self.global_rank == src else None, self._groups.host.world, src)  # type: ignore[return-value]
-
-    @override
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._groups is None or not dist.is_initialized():
-            return super().reduce_boolean_decision(decision, all)
-        dist.all_reduce(count := torch.tensor(int(decision), device="cpu"), group=self._groups.host.world)
-        return int(count) == self.world_size if all else int(count) > 0
-
     # Loading
 
     @property
@@ -312,7 +227,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         return True
 
     @override
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: Location, weights_only: bool | None = None) -> dict[str, Any]:
         self._saver.wait()
         return self._restorer.open(checkpoint_path, weights_only)
 
@@ -321,7 +236,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         self._restorer.load_weights(checkpoint, strict)
 
     @override
-    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._restorer.load_optimizers(checkpoint)
 
     # Saving
@@ -335,14 +250,14 @@ class TensorParallelStrategy(ModelParallelStrategy):
         return Strategy.optimizer_state(self, optimizer)
 
     @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Location, storage_options: object = None) -> None:
         if storage_options is not None:
             raise ValueError("storage_options is not supported; configure fsspec (fsspec.config.conf) for URLs instead")
         self._refuse_plugins()
         self._saver.save(checkpoint, filepath)
 
     @override
-    def remove_checkpoint(self, filepath: Any) -> None:
+    def remove_checkpoint(self, filepath: Location) -> None:
         self._saver.remove(filepath)
 
 
