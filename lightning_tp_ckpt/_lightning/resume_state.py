@@ -1,16 +1,21 @@
-"""What makes a resumed run the run that was never interrupted: random streams, and the place in the data."""
+"""What a checkpoint needs beyond Lightning's entries, so that the resumed run is the one that never stopped."""
 
 import contextlib
 import copy
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import lightning.pytorch as pl
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.trees import map_tensors
 from lightning_tp_ckpt._checkpoint import metadata
-from lightning_tp_ckpt._lightning import patches, training_data
+from lightning_tp_ckpt._lightning import loop_position
+from lightning_tp_ckpt._lightning.data_source import Saved
+from lightning_tp_ckpt._lightning.fit_progress import FitProgress
+from lightning_tp_ckpt._lightning.loop_position import Position
+from lightning_tp_ckpt._lightning.training_data import TrainingData, is_same
 from lightning_tp_ckpt._parallel import randomness
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, position, sizes_of
 
@@ -21,179 +26,195 @@ def stream_number(mesh: DeviceMesh) -> int:
 
 
 class ResumeState:
+    """Records and restores one stream's generators, position in the loop, data, logged values and hook settings."""
+
     def __init__(self, trainer: pl.Trainer, mesh: DeviceMesh) -> None:
         self._trainer, self._mesh = trainer, mesh
         self._device = trainer.strategy.root_device
-        self._data = training_data.TrainingData(trainer)
-        # Making an iterator draws from the global generator, and so does its first batch, to shuffle.
-        self._at_iter: randomness.State | None = None
-        self._at_first_batch: randomness.State | None = None
-        self._before_validation: randomness.State | None = None
-        self._before_prefetch: list[Any] | None = None
-        self._looks_ahead = False
-        self._resumed: dict[str, Any] | None = None
-        self._at_end: dict[str, Any] | None = None
+        self._data = TrainingData(trainer, self._device, position(mesh, DATA), sizes_of(mesh)[DATA])
+        self._progress = FitProgress(trainer, self._data, self)
+        self._differences = self._data.context.differences
+        self._resumed: Saved | None = None  # until the first epoch is entered
+        self._fixed: Saved | None = None  # once the loop has stopped
+        # A checkpoint holds no gradients, so one from inside an optimizer step's batches resumes at the first of them.
+        self._step_start: Saved | None = None
+        self._step_before_batch = 0
+        self._schedules: Saved | None = None
 
     def watch(self, stack: contextlib.ExitStack) -> None:
-        loop = self._trainer.fit_loop
-        stack.enter_context(patches.wrapped(loop, "setup_data", self._setup_data))
-        stack.enter_context(patches.wrapped(loop.epoch_loop, "on_run_start", self._start_epoch))
-        for name in ("run", "increment_progress_to_evaluation_end"):
-            stack.enter_context(patches.wrapped(loop.epoch_loop.val_loop, name, self._validate))
-        stack.enter_context(self._data.wrap_fetch(self._fetch))
+        self._progress.watch(stack)
 
-    def record(self) -> dict[str, Any] | None:
+    def record(self) -> Saved | None:
         """This stream's state, from the first of the ranks that share it."""
         if position(self._mesh, TENSOR):
             return None
-        if self._resumed is not None:  # no step has been taken since
-            return self._resumed
-        if self._at_end is not None:
-            return self._at_end
-        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
-        mid_epoch = 0 < progress.current.ready < self._trainer.num_training_batches and not progress.is_last_batch
-        mid_epoch |= progress.current.processed < progress.current.ready  # saved as an exception ends a step
+        state = self._resumed or self._fixed or self._now()
+        state = state | {"counters": loop_position.counters(self._trainer)}
+        if self._schedules is not None and not is_same(self._schedules, self._schedules_now()):
+            state["schedules"] = self._schedules
+        return map_tensors(state, lambda tensor: tensor.detach().cpu())
+
+    def _now(self) -> Saved:
+        trainer, progress = self._trainer, self._progress
+        here = progress.position()
+        if here is None or not self._data.is_set_up:
+            return {"random": self._random(), "position": None}
+        state = self._state(here)
+        if self._step_start is not None and progress.target is None and here.in_epoch:
+            stepped = trainer.global_step != self._step_before_batch
+            unfinished = progress.is_in_step and not stepped
+            if unfinished or (here.phase != "epoch_end" and trainer.fit_loop.epoch_loop._should_accumulate()):
+                done = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+                state = self._step_start | {"repeats": done - self._step_start["position"]["total_batches"]}
+            elif not trainer.lightning_module.automatic_optimization and trainer.global_step and not stepped:
+                state["lacks_gradients"] = any(p.grad is not None for p in trainer.lightning_module.parameters())
+        return state | {"settings": progress.settings.state(), "should_stop": trainer.should_stop}
+
+    def _state(self, here: Position) -> Saved:
+        # The first epoch's iterators are made before the epoch begins.
+        mid_epoch = not here.was_last_batch if here.in_epoch else here.epoch == 0
         return {
-            "random": self._before_validation or randomness.capture(self._device),
-            "epoch_random": (self._at_iter, self._at_first_batch) if mid_epoch else None,
-            "loaders": self._before_prefetch if mid_epoch and self._before_prefetch else self._data.states(),
+            "random": self._random(),
+            "position": dict(vars(here)),
+            "data": self._data.state(mid_epoch),
+            "logged": self._progress.logged.state(),
         }
 
-    def resume(self, checkpoint: dict[str, Any], restore: Callable[[], None]) -> None:
-        """Surrounds Lightning's `restore`, which would give every replica rank 0's place in the data."""
-        ours, loop = metadata.metadata_of(checkpoint), checkpoint.get("loops", {}).get("fit_loop")
-        if loop is None or not ours.get("streams"):
-            if "global_step" not in checkpoint:
-                self._say("The checkpoint has no loop state: its optimizer is restored, and training starts at step 0")
-            restore()
-            return
-        self._resumed = self._own_stream(ours["streams"], ours["mesh"])
-        loop["state_dict"].pop("combined_loader", None)
-        starts_afresh = _straighten(loop, mid_epoch=self._resumed["epoch_random"] is not None)
-        restore()
-        if starts_afresh:
-            training_data.forget_restart(self._trainer.fit_loop, inner_loops=True)
+    def _random(self) -> randomness.State:
+        return self._progress.before_validation or randomness.capture(self._device)
 
-    def _own_stream(self, streams: list[dict[str, Any]], saved: dict[str, int]) -> dict[str, Any]:
+    def _schedules_now(self) -> Saved:
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        return {
+            "groups": [{key: value for key, value in group.items() if type(value) is float} for group in groups],
+            "schedulers": [copy.deepcopy(c.scheduler.state_dict()) for c in self._trainer.lr_scheduler_configs],
+        }
+
+    def resume(self, checkpoint: Saved, restore: Callable[[], None]) -> None:
+        """Surrounds Lightning's `restore` of the loops, optimizers and schedulers."""
+        ours, loop = metadata.metadata_of(checkpoint), checkpoint.get("loops", {}).get("fit_loop")
+        if "global_step" not in checkpoint:
+            self._say("The checkpoint has no loop state: its optimizer is restored, and training starts at step 0")
+        if self._progress.has_run or loop is None or not ours.get("streams"):  # the first: the Tuner undoes a trial
+            restore()
+            self._fixed = self._schedules = None
+            return
+        saved, same_replicas = self._own_stream(ours["streams"], ours["mesh"]), ours["mesh"][DATA] == self._replicas
+        if "position" not in saved:
+            saved = _from_earlier_release(saved, loop, same_replicas)
+        if saved["position"] is None or saved["counters"] != loop_position.saved_counters(loop):  # the user edited them
+            restore()
+            randomness.restore(saved["random"], self._device)
+            return
+        loop["state_dict"].pop("combined_loader", None)  # rank 0's, which Lightning would give to every replica
+        restore()
+        target = Position(**saved["position"])
+        if target.has_closed_epoch(self._trainer):
+            target = replace(target, phase="before_epoch", epoch=target.epoch + 1, hooks=[])
+        target.set_counters(self._trainer)
+        self._trainer.fit_loop.epoch_loop.val_loop.restarting = True  # no second sanity check
+        self._resumed, self._progress.target = saved, target
+        self._progress.finishes_last_step = target.in_epoch and not saved.get("ended_early")
+        self._progress.lacks_logged_values = "logged" not in saved
+        self._data.resume(saved["data"], checkpoint, same_replicas)
+        if "logged" in saved:
+            self._progress.logged.restore(saved["logged"], target.in_epoch)
+            self._progress.settings.restore(saved["settings"])  # now, as `train_dataloader` may read them
+        self._note_differences(saved)
+
+    @property
+    def _replicas(self) -> int:
+        return sizes_of(self._mesh)[DATA]
+
+    def _own_stream(self, streams: list[Saved], saved: dict[str, int]) -> Saved:
         now, number = sizes_of(self._mesh), stream_number(self._mesh)
         same_replicas = saved[DATA] == now[DATA]
         if saved != now:
-            lost = "the exact random draws" + ("" if same_replicas else " and the dataloaders' own state")
-            self._say(f"The checkpoint was saved on the layout {saved}, not {now}: {lost} could not be restored")
+            self._say(f"The checkpoint was saved on the layout {saved}, not {now}: random draws could not be restored")
         if same_replicas and saved.get(PIPELINE) == now.get(PIPELINE):
             return streams[number]
-        stream = streams[position(self._mesh, DATA) if same_replicas else 0]
+        stream = dict(streams[position(self._mesh, DATA) if same_replicas else 0])
+        with randomness.set_aside(self._device):
+            randomness.restore(stream["random"], self._device)
+            randomness.branch(number, self._device)
+            stream["random"] = randomness.capture(self._device)
+        if "settings" in stream and not same_replicas:  # one replica's list of samples is of no use to another
+            values, lost = [], [*stream["settings"]["lost"]]
+            for entry in stream["settings"]["values"]:
+                is_data = entry[0][0] in ("datamodule", "loaders") and not isinstance(entry[1], int | float | str)
+                lost.append(".".join(entry[0])) if is_data else values.append(entry)
+            stream["settings"] = {"values": values, "lost": lost}
+        return stream
 
-        def branched(state: randomness.State) -> randomness.State:
-            with randomness.set_aside(self._device):
-                randomness.restore(state, self._device)
-                randomness.branch(number, self._device)
-                return randomness.capture(self._device)
-
-        return {
-            "random": branched(stream["random"]),
-            "epoch_random": stream["epoch_random"] and tuple(s and branched(s) for s in stream["epoch_random"]),
-            "loaders": stream["loaders"] if same_replicas else [],
-        }
+    def _note_differences(self, saved: Saved) -> None:
+        if saved.get("repeats"):
+            self._differences.append(
+                f"it was saved while gradients were accumulating, so the last {saved['repeats']} batches run again, "
+                "and so does whatever they do besides, such as updating BatchNorm's statistics"
+            )
+        if saved.get("lacks_gradients"):
+            self._differences.append(
+                "it was saved between a backward pass and its optimizer step, without the gradients"
+            )
+        if lost := saved.get("settings", {}).get("lost"):
+            self._differences.append(f"an epoch's hook had set {', '.join(lost)}, which could not be saved")
 
     def on_train_start(self) -> None:
-        if self._resumed is not None:
-            self._return_to(self._resumed["random"])
+        """After the user's `on_train_start`, whose draws and settings the unbroken run has long left behind."""
+        if (saved := self._resumed) is None:
+            return
+        randomness.restore(saved["random"], self._device)
+        if "settings" in saved:
+            self._progress.settings.restore(saved["settings"])
+        if "schedules" in saved:  # undoes the hooks that closed an unfinished epoch: they will run at its true end
+            groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+            for group, values in zip(groups, saved["schedules"]["groups"], strict=False):
+                group.update(values)
+            for config, state in zip(
+                self._trainer.lr_scheduler_configs, saved["schedules"]["schedulers"], strict=False
+            ):
+                config.scheduler.load_state_dict(state)
 
     def on_train_end(self) -> None:
         """Teardown resets the loaders, and a checkpoint may be saved after it."""
-        self._at_end = copy.deepcopy(self.record())
+        self._fixed = self._resumed or self._fixed or self._now()
+        self._warn()
 
-    def on_dataloader(self) -> None:
-        if self._trainer.training:
-            self._at_iter = randomness.capture(self._device)
+    def before_epoch(self) -> None:
+        if self._resumed is not None and self._resumed.get("should_stop") and self._progress.finishes_last_step:
+            callbacks = self._trainer.early_stopping_callbacks  # one of them had just decided to stop
+            self._trainer.should_stop |= any(0 < c.wait_count >= c.patience for c in callbacks)
+        self._resumed = self._fixed = self._schedules = self._step_start = None
 
-    def _return_to(self, state: randomness.State | None) -> None:
-        if state is not None:
-            randomness.restore(state, self._device)
+    def before_batch(self) -> None:
+        self._warn()
+        loop = self._trainer.fit_loop.epoch_loop
+        self._step_before_batch = self._trainer.global_step
+        if self._step_start is None or loop._accumulated_batches_reached():
+            self._step_start = self._state(Position.of(self._trainer, "before_batch", []))
+
+    def before_early_end(self) -> None:
+        self._fixed, self._schedules = self._now() | {"ended_early": True}, self._schedules_now()
+
+    def _warn(self) -> None:
+        if self._differences and self._trainer.is_global_zero:
+            log.warning(f"This resume is not exactly the unbroken run: {'; '.join(dict.fromkeys(self._differences))}.")
+        self._differences.clear()
 
     def _say(self, line: str) -> None:
         if self._trainer.is_global_zero:
             log.info(line)
 
-    def _setup_data(self, setup: Callable[[], None]) -> None:
-        # Whether loaders are rebuilt after a resume depends on where it began, so rebuilding must draw nothing.
-        with randomness.set_aside(self._device) if self._data.is_set_up else contextlib.nullcontext():
-            setup()
 
-    def _validate(self, run: Callable[[], Any]) -> Any:
-        """Lightning skips a validation that was due when the checkpoint was saved, so its draws must not count."""
-        try:
-            with randomness.set_aside(self._device) as self._before_validation:
-                return run()
-        finally:
-            self._before_validation = None
-
-    def _fetch(self, before_fetch: Callable[[], None]) -> None:
-        if self._looks_ahead:
-            self._before_prefetch = copy.deepcopy(self._data.states())
-        before_fetch()
-
-    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        # Without a length, Lightning reads one batch ahead, and a loader's own state is that batch too far on.
-        self._looks_ahead, self._before_prefetch = False, None
-        before, iterator = randomness.capture(self._device), self._data.iterator
-        resumed, self._resumed = self._resumed, None
-        if resumed is not None and resumed["epoch_random"] is not None:
-            self._continue_epoch(resumed, fetcher)
-            start(fetcher)
-            training_data.forget_restart(self._trainer.fit_loop)  # or plateau schedulers would miss this epoch
-        else:
-            if resumed is not None:
-                self._load_finished(resumed["loaders"])
-            start(fetcher)
-            begins = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready == 0
-            if resumed is not None and begins and self._data.iterator is iterator and self._trainer.global_step:
-                iter(fetcher)  # Lightning made the last one before the generators and the sampler's epoch were set
-            if self._data.iterator is not iterator:
-                self._at_iter = before
-            self._at_first_batch = randomness.capture(self._device)
-        self._looks_ahead = fetcher.length is None and hasattr(fetcher, "batches")
-
-    def _load_finished(self, states: list[Any]) -> None:
-        with randomness.set_aside(self._device):
-            self._data.load_states(states)
-            for loader in self._data.loaders if states else ():
-                if any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__):
-                    iter(loader)  # its next iterator is the saved one, which has nothing left
-
-    def _continue_epoch(self, resumed: dict[str, Any], fetcher: Any) -> None:
-        done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        self._at_iter, self._at_first_batch = resumed["epoch_random"]
-        with randomness.set_aside(self._device):
-            self._data.load_states(resumed["loaders"])
-            self._return_to(self._at_iter)
-            iter(fetcher)
-            self._return_to(self._at_first_batch)
-            if not resumed["loaders"]:
-                self._say(
-                    f"Reading past the {done} batches that this epoch has done; a stateful dataloader avoids this"
-                )
-                for _ in range(done):
-                    next(fetcher, None)
-                fetcher.fetched = max(0, fetcher.fetched - done)  # Lightning adds them itself
-
-
-def _straighten(loop: dict[str, Any], mid_epoch: bool) -> bool:
-    """Sets the saved counters to what an unbroken run has at its next batch. Tells whether that begins an epoch.
-
-    Lightning infers from them where the checkpoint was saved, and in some cases repeats a batch or skips a shuffle.
-    """
-    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-    if mid_epoch:  # a run that max_steps has stopped counts its last epoch as done
-        for counts in epochs.values():
-            counts["processed"] = counts["completed"] = counts["started"] - 1
-        return False
-    at_batch_end = batches["total"]["completed"] < batches["total"]["processed"]
-    if not at_batch_end and epochs["total"]["processed"] < epochs["total"]["started"]:
-        return False  # the epoch's closing hooks have yet to run, or its first batch
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] += at_batch_end
-    for counts in epochs.values():
-        counts.update(dict.fromkeys(counts, counts["started"]))
-    batches["total"].update(dict.fromkeys(batches["total"], batches["total"]["processed"]))
-    return True
+def _from_earlier_release(stream: Saved, loop: Saved, same_replicas: bool) -> Saved:
+    """Those streams hold the generators now and at the epoch's start, and the stateful loaders' states."""
+    here = loop_position.inferred(loop, mid_epoch=stream["epoch_random"] is not None)
+    data = {
+        "mid_epoch": stream["epoch_random"] is not None,
+        "epoch_random": stream["epoch_random"],
+        "loaders": stream["loaders"] if same_replicas else [],
+        "fetched": here.batches,
+    }
+    counters = loop_position.saved_counters(loop)
+    ended_early = here.phase == "before_batch" and not here.was_last_batch
+    return stream | {"position": vars(here), "data": data, "counters": counters, "ended_early": ended_early}

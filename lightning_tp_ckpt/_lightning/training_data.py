@@ -1,44 +1,238 @@
-"""The fit loop's dataloaders and its place in them."""
+"""The fit loop's dataloaders, its datamodule and its place in them."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
 
 import lightning.pytorch as pl
-from lightning.pytorch.loops import _Loop
+import torch
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.combined_loader import CombinedLoader, _MaxSizeCycle
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_tp_ckpt._lightning.patches import wrapped
-
-
-def forget_restart(loop: _Loop, inner_loops: bool = False) -> None:
-    loop.on_iteration_done()
-    for inner in vars(loop).values() if inner_loops else ():
-        if isinstance(inner, _Loop):
-            forget_restart(inner, inner_loops)
+from lightning_tp_ckpt._base.trees import freeze
+from lightning_tp_ckpt._lightning.data_source import Context, DataSource, Saved, checksum
+from lightning_tp_ckpt._lightning.patches import replaced, wrapped
+from lightning_tp_ckpt._parallel import randomness
 
 
 class TrainingData:
-    """The fit loop's dataloaders and its place in them."""
+    """Has Lightning read each loader through a `DataSource`, while the user still sees the loaders themselves."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._loop: Any = trainer.fit_loop
+    def __init__(self, trainer: pl.Trainer, device: torch.device, replica: int, replicas: int) -> None:
+        self._trainer, self._loop, self._device = trainer, trainer.fit_loop, device
+        self.context = Context(device, replica, replicas, self._reading_ahead)
+        self._sources: list[DataSource] = []
+        self._at_setup: randomness.State | None = None
+        self._datamodule_at_start: object = None
+        # Without a length Lightning reads one batch ahead, so the states from before that are the ones to save.
+        self._before_read: dict[DataSource, Saved] = {}
+        self._changed_by_read: dict[DataSource, Saved] = {}
+        self._saved: Saved | None = None  # from the resume until its first batch
+        self._must_rebuild = self._continues = self._resized = False
 
     @property
     def is_set_up(self) -> bool:
-        return self._loop._combined_loader is not None
+        return bool(self._sources)
 
     @property
-    def loaders(self) -> list[Any]:
-        return self._loop._combined_loader.flattened
+    def loaders(self) -> list[object]:
+        return [source.loader for source in self._sources]
 
     @property
-    def iterator(self) -> Any:
-        return self._loop._combined_loader._iterator
+    def _combined(self) -> CombinedLoader:
+        assert self._loop._combined_loader is not None
+        return self._loop._combined_loader
 
-    def states(self) -> list[Any]:
-        return self._loop._combined_loader._state_dicts() if self.is_set_up else []
+    @property
+    def _fetcher(self) -> _DataFetcher:
+        assert self._loop._data_fetcher is not None
+        return self._loop._data_fetcher
 
-    def load_states(self, states: list[Any]) -> None:
-        self._loop._combined_loader._load_state_dicts(states)
+    def state(self, mid_epoch: bool) -> Saved:
+        """`mid_epoch`: the present iterators have more to give."""
+        if self._saved is not None and self._saved.get("sources") and self._continues:
+            return self._saved
+        ahead = len(getattr(self._loop._data_fetcher, "batches", ())) if mid_epoch else 0
+        datamodule = self._datamodule_state()
+        if ahead and isinstance(datamodule, dict):
+            for changed in reversed(self._changed_by_read.values()):
+                datamodule |= changed
+        return {
+            "mid_epoch": mid_epoch,
+            "sources": [(ahead and self._before_read.get(source)) or source.state() for source in self._sources],
+            "fetched": self._fetcher.fetched - ahead,
+            "batches": self._loop.max_batches,
+            "built_in_epoch": self._loop._last_train_dl_reload_epoch,
+            "at_setup": self._at_setup,
+            "datamodule": datamodule,
+            "datamodule_moved": datamodule is not None and not is_same(datamodule, self._datamodule_at_start),
+        }
 
-    def wrap_fetch(self, wrapper: Callable[..., None]) -> Any:
-        return wrapped(self._loop.epoch_loop, "_on_before_fetch", wrapper)
+    def resume(self, saved: Saved, checkpoint: Mapping[str, object], same_replicas: bool) -> None:
+        """Takes effect when Lightning builds the loaders and starts the epoch."""
+        self._saved, self._must_rebuild, self._continues = saved, True, saved["mid_epoch"]
+        datamodule, module = self._trainer.datamodule, self._trainer.lightning_module  # type: ignore[attr-defined]
+        restored = checkpoint.get(type(datamodule).__qualname__)
+        if restored and saved.get("datamodule") and same_replicas and not is_same(saved["datamodule"], restored):
+            datamodule.load_state_dict(copy.deepcopy(saved["datamodule"]))  # Lightning gave every replica rank 0's
+        callbacks = [c for c in self._trainer.callbacks if not type(c).__module__.startswith("lightning.")]  # type: ignore[attr-defined]
+        self.context.datamodule_moved = bool(restored and saved.get("datamodule_moved"))
+        self.context.others_have_state = bool(restored) or any(
+            is_overridden(hook, owner)
+            for owner, hook in [(module, "on_load_checkpoint"), *((c, "load_state_dict") for c in callbacks)]
+        )
+
+    def set_up(self, setup: Callable[[], None]) -> None:
+        """Surrounds Lightning's `setup_data`, which builds the loaders if that is due, and makes an iterator."""
+        if self._loop._combined_loader is not None and not self._loop._should_reload_train_dl:
+            return
+        saved = self._saved if self._must_rebuild else None
+        with contextlib.ExitStack() as stack:
+            if self.is_set_up or saved is not None:  # only a new run's first loaders leave a trace in the generators
+                stack.enter_context(randomness.set_aside(self._device))
+            if saved is not None and saved.get("at_setup"):
+                randomness.restore(saved["at_setup"], self._device)
+                if self._trainer.reload_dataloaders_every_n_epochs and math.isfinite(saved["built_in_epoch"]):
+                    stack.enter_context(
+                        replaced(self._loop.epoch_progress.current, "completed", saved["built_in_epoch"])
+                    )
+            self._at_setup = randomness.capture(self._device)
+
+            def before_iterator(load_states: Callable[[], None]) -> None:
+                load_states()
+                self._sources = [DataSource(loader, self.context) for loader in self._combined.flattened]
+                self._datamodule_at_start = self._datamodule_state()
+                self._before_read, self._changed_by_read = {}, {}
+                if saved is not None:
+                    self._hand_out(saved)
+                stack.enter_context(replaced(self._combined, "_flattened", self._sources))
+
+            stack.enter_context(wrapped(self._loop, "_load_combined_loader_states", before_iterator))
+            setup()
+            if saved is not None and self.is_set_up and self._loop.max_batches == 0 and saved.get("batches"):
+                self._set_length(saved["batches"])  # a loader that restores itself, and has nothing left of this epoch
+                self._loop._last_train_dl_reload_epoch = self._trainer.current_epoch
+        self._must_rebuild = False
+
+    def _hand_out(self, saved: Saved) -> None:
+        states = saved.get("sources")
+        if states is None:  # an earlier release saved only the loaders' own states
+            states = []
+            if not self._continues:
+                with randomness.set_aside(self._device):
+                    self._combined._load_state_dicts(saved["loaders"])
+                    for source in self._sources if saved["loaders"] else ():
+                        source.drop_saved_iterator()
+        elif len(states) != len(self._sources):
+            self.context.differences.append(
+                f"{len(states)} training dataloaders were saved, not {len(self._sources)}, so all start afresh"
+            )
+            states = []
+        for source, state in zip(self._sources, states, strict=False):
+            if self._continues:
+                source.saved = state
+            else:
+                source.restore_between_epochs(state)
+        for source in self._sources:
+            source.on_hold = True
+
+    def start_epoch(self, start: Callable[[], None]) -> None:
+        """Surrounds Lightning's start of an epoch, which makes a new iterator unless it takes the last one for new."""
+        saved = self._saved if self._continues else None
+        was_on_hold, iterator = any(source.on_hold for source in self._sources), self._combined._iterator
+        if self._resized:
+            self._combined.limits = [self._limit(source.loader) for source in self._sources]
+        for source in self._sources:
+            source.on_hold, source.epoch_length = False, None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(self._combined, "_flattened", self._sources))
+            if saved is not None:
+                stack.enter_context(randomness.set_aside(self._device))
+            else:
+                self._saved = None
+            if self._trainer.current_epoch and saved is None:
+                self._datamodule_at_start = self._datamodule_state()
+            if saved is not None and "sources" not in saved:
+                randomness.restore(saved["epoch_random"][0] or randomness.capture(self._device), self._device)
+                self._combined._load_state_dicts(saved["loaders"])
+            start()
+            if was_on_hold and self._combined._iterator is iterator:
+                iter(self._fetcher)
+            if saved is not None:
+                self._continue_epoch(saved)
+            else:
+                for source in self._sources:
+                    source.current.cycled = False
+        if self._resized and saved is None:
+            self._set_length(sized_len(self._combined) or math.inf)
+            self._resized = False
+
+    def _continue_epoch(self, saved: Saved) -> None:
+        fetcher, iterator = self._fetcher, self._combined._iterator
+        assert iterator is not None
+        if "sources" not in saved and not saved["loaders"]:
+            if saved["epoch_random"][1] is not None:
+                randomness.restore(saved["epoch_random"][1], self._device)
+            fetcher.fetched = 0
+            for _ in range(saved["fetched"]):
+                next(fetcher, None)
+        ahead = len(getattr(fetcher, "batches", ()))
+        fetcher.fetched = iterator._idx = saved["fetched"] + ahead
+        if isinstance(iterator, _MaxSizeCycle):
+            iterator._consumed = [source.current.cycled for source in self._sources]
+        if self.context.datamodule_moved:
+            self._datamodule_at_start = None
+        if any(source.epoch_length not in (None, sized_len(source.loader)) for source in self._sources):
+            self._combined.limits = iterator.limits = [self._limit(source) for source in self._sources]
+            self._set_length(sized_len(self._combined) or math.inf)
+        if fetcher.length is not None:
+            fetcher.done = fetcher.fetched >= fetcher.length
+
+    def before_batch(self) -> None:
+        self._saved, self._continues = None, False
+
+    def _limit(self, loader: object) -> int | float:
+        length = sized_len(loader)
+        return _parse_num_batches(
+            RunningStage.TRAINING, math.inf if length is None else length, self._trainer.limit_train_batches
+        )
+
+    def _set_length(self, batches: int | float) -> None:
+        """Tells Lightning how many batches this epoch has, when that is not what it found on building the loaders."""
+        trainer, self._resized = self._trainer, True
+        self._loop.max_batches = batches
+        if math.isfinite(batches):
+            self._fetcher.length = int(batches)
+            if trainer._val_check_time_interval is None:
+                every = trainer.val_check_interval
+                trainer.val_check_batch = every if isinstance(every, int) else max(1, int(batches * every))  # type: ignore[operator]
+
+    def _datamodule_state(self) -> object:
+        datamodule = self._trainer.datamodule  # type: ignore[attr-defined]
+        return copy.deepcopy(datamodule.state_dict()) or None if datamodule is not None else None
+
+    @contextlib.contextmanager
+    def _reading_ahead(self, source: DataSource) -> Iterator[None]:
+        """Surrounds each read of a batch."""
+        fetcher = self._loop._data_fetcher
+        if not isinstance(fetcher, _PrefetchDataFetcher) or fetcher.length is not None:
+            yield
+            return
+        self._before_read[source] = source.state() | {"next_random": randomness.capture(self._device)}
+        before = self._datamodule_state()
+        yield
+        if isinstance(before, dict) and isinstance(after := self._datamodule_state(), dict):
+            self._changed_by_read[source] = {k: v for k, v in before.items() if not is_same(v, after.get(k))}
+
+
+def is_same(first: object, second: object) -> bool:
+    """Whether two state dicts are equal, also if they hold tensors or arrays."""
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):
+        return freeze(first, checksum) == freeze(second, checksum)
