@@ -18,7 +18,6 @@ from typing_extensions import override
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
 from lightning_tp_ckpt._checkpoint.arguments import check_preprocess
-from lightning_tp_ckpt._checkpoint.manifest import plain_state_dict
 from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
 from lightning_tp_ckpt._comm.control import collective_timeout
 from lightning_tp_ckpt._formats.files import Location
@@ -236,18 +235,18 @@ class TensorParallelStrategy(StepHooks):
         self._restorer.load_weights(checkpoint, strict)
 
     @override
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+    def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:  # type: ignore[override]
         self._restorer.load_optimizers(checkpoint)
 
     # Saving
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return plain_state_dict(self._module, self._module.state_dict())
+        return self._saver.module_state_dict()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return Strategy.optimizer_state(self, optimizer)
+        return self._saver.optimizer_state(optimizer, Strategy.optimizer_state(self, optimizer))
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Location, storage_options: object = None) -> None:
@@ -257,7 +256,7 @@ class TensorParallelStrategy(StepHooks):
         self._saver.save(checkpoint, filepath)
 
     @override
-    def remove_checkpoint(self, filepath: Location) -> None:
+    def remove_checkpoint(self, filepath: str | os.PathLike) -> None:
         self._saver.remove(filepath)
 
 
