@@ -199,14 +199,29 @@ def test_buckets_start_before_the_backward_pass_ends_even_behind_an_unused_layer
     assert all(names.count("c10d::allreduce_") >= 5 for names in run(2, main))
 
 
-def test_replicated_weights_stay_bit_equal_beside_uneven_shards():
+def test_three_replicas_resume_bit_for_bit(monkeypatch):
+    """With more than two, the rounding depends on how gradients fall into buckets."""
+    monkeypatch.setattr(averaging, "BUCKET_BYTES", 150)
+    monkeypatch.setattr(averaging, "_FIRST_BUCKET_BYTES", 150)
+
     def main(_):
-        fit(model := Net(hidden=7), {"tensor_parallel_size": 2, "tp_plan": PLAN}, max_steps=3)
+        fit(unbroken := Branching(), DATA_PARALLEL, max_epochs=2)
+        fit(Branching(), DATA_PARALLEL, save="a.ckpt", max_epochs=1)
+        fit(resumed := Branching(), DATA_PARALLEL, "a.ckpt", max_epochs=2)
+        return weights(resumed), weights(unbroken)
+
+    assert_same(*run(REPLICAS, main)[-1])
+
+
+@pytest.mark.parametrize("degree", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_replicated_weights_stay_bit_equal_beside_uneven_shards(degree):
+    def main(_):
+        fit(model := Net(hidden=7), {"tensor_parallel_size": degree, "tp_plan": PLAN}, max_steps=3)
         return {name: p.detach() for name, p in model.named_parameters() if not isinstance(p, DTensor)}
 
-    first, *others = run(8, main)
+    first, *others = run(4 * degree, main)
     assert len(first) == 4
-    assert_same(others, [first] * 7)
+    assert_same(others, [first] * len(others))
 
 
 def test_fused_adamw_is_clipped_under_bf16_mixed():

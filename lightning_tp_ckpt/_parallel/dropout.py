@@ -135,7 +135,7 @@ def _draw_apart_on_outputs(model: nn.Module, group: dist.ProcessGroup, stack: co
             stream.close()
 
     for module in model.modules():
-        if isinstance(module, _DROPOUTS):
+        if isinstance(module, _DROPOUTS) and module.p:
             stack.enter_context(module.register_forward_pre_hook(before_dropout))
             stack.enter_context(module.register_forward_hook(after_dropout, always_call=True))
         elif any(TENSOR in axis_names(p.device_mesh) for p in module.parameters(False) if isinstance(p, DTensor)):
