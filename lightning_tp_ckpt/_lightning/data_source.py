@@ -13,8 +13,10 @@ import torch
 from isal.isal_zlib import crc32
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._base.trees import tensors_in
 from lightning_tp_ckpt._lightning import sample_order
@@ -45,6 +47,7 @@ class Pass:
     at_first_batch: Saved | None = None
     reused_workers: bool = False
     order: sample_order.Order | None = None
+    length: int | None = None  # when it began: some loaders count only the batches that they have left
     first_batch: int | None = None  # its checksum
     batches: int = 0
     samples: int = 0  # over all replicas
@@ -61,6 +64,7 @@ class DataSource:
         self.saved: Saved | None = None  # the next `iter` continues from here
         self.on_hold = False  # until the resumed epoch starts, `iter` leaves the loader alone
         self.epoch_length: int | None = None  # in a resumed epoch, where it is not the loader's
+        self.built_length = sized_len(loader)
         self.current = Pass()
         self._samples_per_batch = (sample_order.batch_size_of(loader) or 0) * context.replicas
         self._stateful = loader if isinstance(loader, _Stateful) else None
@@ -83,7 +87,9 @@ class DataSource:
         self._bypassed = False
         order = sample_order.order_of(self.loader, self._context.replicas)
         self.current = Pass(self._capture(), None, self._has_workers(), order, cycled=self.current.exhausted)
-        return _Batches(self, iter(self.loader))
+        batches = iter(self.loader)
+        self.current.length = sized_len(self.loader)
+        return _Batches(self, batches)
 
     def take(self, batches: Iterator[object]) -> object:
         """The next batch, counted."""
@@ -113,7 +119,6 @@ class DataSource:
             "generators": self._own_states(),
             "has_workers": self._has_workers(),
             "pass": dict(vars(self.current)),
-            "length": sized_len(self),
             "dataset_length": sample_order.dataset_length_of(self.loader),
             "batch_size": sample_order.batch_size_of(self.loader),
             "replicas": self._context.replicas,
@@ -126,8 +131,7 @@ class DataSource:
         with randomness.set_aside(self._context.device):
             if has_state and same_replicas:
                 self.loader.load_state_dict(saved["loader"])  # type: ignore[attr-defined]
-                if self._from_torchdata and not saved["loader"].get("_iterator_finished"):
-                    self.drop_saved_iterator()
+                self.drop_saved_iterator()
             elif saved["has_workers"]:
                 iter(self.loader)
         if has_state and not same_replicas and saved["pass"]["order"] is None:
@@ -137,7 +141,8 @@ class DataSource:
     def drop_saved_iterator(self) -> None:
         """torchdata's first iterator after a load is the saved one, which at an epoch's end has nothing left."""
         if self._from_torchdata:
-            iter(self.loader)
+            self.loader.state_dict()  # type: ignore[attr-defined]  # makes that iterator, for the next `iter` to return
+            vars(self.loader)["_initial_iter_for_state_dict"] = False
 
     def _continue(self, saved: Saved) -> Iterator[object]:
         self.current = past = Pass(**saved["pass"])
@@ -146,7 +151,6 @@ class DataSource:
         has_state = self._stateful is not None and saved["loader"] is not None and same_replicas
         if past.exhausted:
             self.restore_between_epochs(saved)
-            self.epoch_length = saved["length"]
             return iter(())
         if has_state and not (resized and past.order):
             self.loader.load_state_dict(saved["loader"])  # type: ignore[attr-defined]
@@ -155,11 +159,11 @@ class DataSource:
                 past.resized = True
                 self._set_batches_left(past.samples // self._samples_per_batch)
             elif not resized:
-                self.epoch_length = saved["length"]  # some loaders count only the batches that they have left
+                self.epoch_length = self.built_length
         elif resized:
             batches = self._continue_resized(saved, past)
         else:
-            batches = self._read_past(saved, past)
+            batches = self._read_past(past)
         if past.batches or has_state:
             self._set_own_states(saved["generators"])
         self._next_random = saved.get("next_random")
@@ -174,22 +178,25 @@ class DataSource:
         self._return_to(past.at_first_batch)
         return batches
 
-    def _read_past(self, saved: Saved, past: Pass) -> Iterator[object]:
+    def _read_past(self, past: Pass) -> Iterator[object]:
         """Skips the batches that are done, unless the loader no longer begins with them: then its owner has."""
         batches, context = self._begin(past), self._context
         if not past.batches:
             return batches
         head: list[object] = []
-        if saved["length"] == sized_len(self.loader):
+        if past.length == self.built_length:
             head = list(itertools.islice(batches, 1))
             is_same = bool(head) and past.first_batch in (None, checksum(head[0]))
             if is_same or past.reused_workers or (past.order is not None and not context.datamodule_moved):
                 if not is_same:
                     self._differs("gives other values than before: its data or its workers' random draws differ")
+                rank_zero_only(log.info)(
+                    f"Reading past the {past.batches} batches that are done; a stateful dataloader avoids this"
+                )
                 return _skipping(batches, past.batches - 1)
         if not context.others_have_state:
             self._differs("does not begin with the same batch as before, so it is read from its beginning")
-        self.epoch_length = saved["length"]
+        self.epoch_length = past.length
         return itertools.chain(head, batches)
 
     def _continue_resized(self, saved: Saved, past: Pass) -> Iterator[object]:
@@ -236,8 +243,8 @@ class DataSource:
         return None
 
     def _set_batches_left(self, skipped: int) -> None:
-        if (length := sized_len(self.loader)) is not None:
-            self.epoch_length = self.current.batches + max(0, length - skipped)
+        if self.built_length is not None:
+            self.epoch_length = self.current.batches + max(0, self.built_length - skipped)
 
     def _differs(self, how: str) -> None:
         self._context.differences.append(f"the training data's {type(self.loader).__name__} {how}")

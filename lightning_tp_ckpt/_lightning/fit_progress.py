@@ -31,7 +31,7 @@ class FitProgress:
 
     def __init__(self, trainer: pl.Trainer, data: TrainingData, listener: Listener) -> None:
         self._trainer, self._loop, self._data, self._listener = trainer, trainer.fit_loop, data, listener
-        self.settings, self.logged = HookSettings(trainer, lambda: data.loaders), LoggedValues(trainer)
+        self.settings, self.logged = HookSettings(trainer, data), LoggedValues(trainer)
         self.phase: Phase | None = None  # None until it is known
         self.hooks: list[str] = []
         self.has_run = False
@@ -66,7 +66,7 @@ class FitProgress:
         return Position.of(self._trainer, self.phase, self.hooks)
 
     def _enter(self, phase: Phase, hooks: list[str] | None = None) -> None:
-        self.phase, self.hooks, self.batches_before_step = phase, hooks or [], None
+        self.phase, self.hooks, self.batches_before_step = phase, [*(hooks or ())], None
 
     def _note_hook(self, profile: Callable[[str], object], action: str) -> object:
         """Lightning tells the profiler of each hook that it calls, on each callback."""
@@ -103,11 +103,12 @@ class FitProgress:
                 counts.load_state_dict({"ready": target.epoch, "started": target.epoch})
             with skipping("on_train_epoch_start", loop_position.all_but_progress_bars(trainer)):
                 open_epoch()
+            self.settings.apply()  # Lightning has just set the samplers' epoch, which a hook may have set otherwise
             return
         done = target.hooks_to_skip(trainer, "on_train_epoch_start") if target is not None else []
         self.target = None
         if not self._loop.restarting:
-            self._enter("before_epoch")
+            self._enter("before_epoch", target.hooks if target else None)
         self._loop.setup_data()  # first, so that what it sets is not taken for the hooks' doing
         self.settings.before_hooks()
         with skipping("on_train_epoch_start", [o for o in done if o not in loop_position.progress_bars(trainer)]):
@@ -152,7 +153,7 @@ class FitProgress:
         trainer, target = self._trainer, self.target
         if target is not None:
             self.target = None
-            self._enter("after_step")
+            self._enter(target.phase, target.hooks)
         try:
             with randomness.set_aside(trainer.strategy.root_device) as self.before_validation:
                 if target is None or target.phase == "after_step":
@@ -173,7 +174,7 @@ class FitProgress:
         if not loop._num_ready_batches_reached() and not (fetcher is None or fetcher.done):
             self._enter("before_batch")
             self._listener.before_early_end()
-        self._enter("epoch_end")
+        self._enter("epoch_end", target.hooks if target else None)
         done = target.hooks_to_skip(self._trainer, "on_train_epoch_end") if target is not None else []
         self.settings.before_hooks()
         with self.logged.ending_epoch(), self._without_strict_monitors(), skipping("on_train_epoch_end", done):

@@ -5,7 +5,7 @@ is saved. So the attributes are found by comparing before and after the hooks, a
 """
 
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import lightning.pytorch as pl
 import torch
@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from lightning_tp_ckpt._base.trees import tensors_in
 from lightning_tp_ckpt._lightning.data_source import Saved
+from lightning_tp_ckpt._lightning.training_data import TrainingData
 
 Path = tuple[str, ...]
 
@@ -30,8 +31,8 @@ _MAX_ELEMENTS = 2**16
 
 
 class HookSettings:
-    def __init__(self, trainer: pl.Trainer, loaders: Callable[[], list[object]]) -> None:
-        self._trainer, self._loaders = trainer, loaders
+    def __init__(self, trainer: pl.Trainer, data: TrainingData) -> None:
+        self._trainer, self._data = trainer, data
         self._before: dict[Path, object] | None = None
         self._set: dict[Path, object] = {}  # as the hooks left them
 
@@ -59,8 +60,15 @@ class HookSettings:
         return {"values": values, "lost": lost}
 
     def restore(self, saved: Saved) -> None:
-        for path, value, on_device in saved["values"]:
-            self._set[path] = value = _moved(value, self._trainer.strategy.root_device if on_device else "cpu")
+        device = self._trainer.strategy.root_device
+        self._set = {path: _moved(value, device if on_device else "cpu") for path, value, on_device in saved["values"]}
+        self.apply(has_started=False)  # `train_dataloader` may read them
+
+    def apply(self, has_started: bool = True) -> None:
+        """The Trainer's own settings wait until training has started, since `on_train_start` may check them."""
+        for path, value in self._set.items():
+            if path[0] == "trainer" and not has_started:
+                continue
             owner = self._owner(path)
             if isinstance(owner, dict):
                 owner[path[-1]] = value
@@ -86,7 +94,7 @@ class HookSettings:
         roots: dict[str, object] = {
             "module": self._trainer.lightning_module,
             "datamodule": self._trainer.datamodule,  # type: ignore[attr-defined]
-            "loaders": {str(index): loader for index, loader in enumerate(self._loaders())},
+            "loaders": {str(index): loader for index, loader in enumerate(self._data.loaders)},
             "trainer": self._trainer,
         }
         for callback in self._callbacks():

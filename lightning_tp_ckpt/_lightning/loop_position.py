@@ -22,7 +22,13 @@ Phase = Literal["before_epoch", "before_batch", "after_step", "after_validation"
 
 Owner = pl.Callback | pl.LightningModule
 
-TRACKED_HOOKS = (".on_train_epoch_start", ".on_train_epoch_end", ".on_validation_epoch_end", ".on_validation_end")
+TRACKED_HOOKS = (
+    ".on_train_epoch_start",
+    ".on_train_batch_end",
+    ".on_train_epoch_end",
+    ".on_validation_epoch_end",
+    ".on_validation_end",
+)
 _COUNTERS = ("epoch_progress", "epoch_loop.batch_progress")
 
 
@@ -77,9 +83,18 @@ class Position:
         """Whether nothing at all is left to do at the end of this epoch."""
         if self.phase != "epoch_end" or any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
             return False
-        done = self.hooks_to_skip(trainer, "on_train_epoch_end")
-        left = [owner for owner in _owners(trainer) if owner not in done and not isinstance(owner, ProgressBar)]
-        return not any(is_overridden("on_train_epoch_end", owner) for owner in left)
+        return not self._yet_to_run(trainer, "on_train_epoch_end")
+
+    def missed_batch_end(self, trainer: pl.Trainer) -> list[str]:
+        """The user's classes whose `on_train_batch_end` came after the save. It cannot run without the batch."""
+        if not any(hook.endswith(".on_train_batch_end") for hook in self.hooks):
+            return []
+        kinds = map(type, self._yet_to_run(trainer, "on_train_batch_end"))
+        return [kind.__name__ for kind in kinds if not kind.__module__.startswith("lightning.")]
+
+    def _yet_to_run(self, trainer: pl.Trainer, hook: str) -> list[Owner]:
+        done = self.hooks_to_skip(trainer, hook)
+        return [owner for owner in all_but_progress_bars(trainer) if owner not in done and is_overridden(hook, owner)]
 
 
 def _owners(trainer: pl.Trainer) -> list[Owner]:

@@ -42,7 +42,13 @@ class ResumeState:
         self._schedules: Saved | None = None
 
     def watch(self, stack: contextlib.ExitStack) -> None:
+        stack.callback(self._fix_after_exception)
         self._progress.watch(stack)
+
+    def _fix_after_exception(self) -> None:
+        """A script that catches the exception may save, after teardown has reset the loaders."""
+        with contextlib.suppress(Exception):  # a loader that has just failed must not hide its own error
+            self._fixed = self._resumed or self._fixed or self._now()
 
     def record(self) -> Saved | None:
         """This stream's state, from the first of the ranks that share it."""
@@ -119,8 +125,10 @@ class ResumeState:
         self._data.resume(saved["data"], checkpoint, same_replicas)
         if "logged" in saved:
             self._progress.logged.restore(saved["logged"], target.in_epoch)
-            self._progress.settings.restore(saved["settings"])  # now, as `train_dataloader` may read them
+            self._progress.settings.restore(saved["settings"])
         self._note_differences(saved)
+        if missed := target.missed_batch_end(self._trainer):
+            self._say(f"The checkpoint was saved before {', '.join(missed)} had its last batch's on_train_batch_end")
 
     @property
     def _replicas(self) -> int:
@@ -164,8 +172,7 @@ class ResumeState:
         if (saved := self._resumed) is None:
             return
         randomness.restore(saved["random"], self._device)
-        if "settings" in saved:
-            self._progress.settings.restore(saved["settings"])
+        self._progress.settings.apply()
         if "schedules" in saved:  # undoes the hooks that closed an unfinished epoch: they will run at its true end
             groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
             for group, values in zip(groups, saved["schedules"]["groups"], strict=False):

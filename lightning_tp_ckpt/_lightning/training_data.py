@@ -37,7 +37,7 @@ class TrainingData:
 
     @property
     def is_set_up(self) -> bool:
-        return bool(self._sources)
+        return bool(self._sources) and self._loop._data_fetcher is not None
 
     @property
     def loaders(self) -> list[object]:
@@ -145,8 +145,6 @@ class TrainingData:
         """Surrounds Lightning's start of an epoch, which makes a new iterator unless it takes the last one for new."""
         saved = self._saved if self._continues else None
         was_on_hold, iterator = any(source.on_hold for source in self._sources), self._combined._iterator
-        if self._resized:
-            self._combined.limits = [self._limit(source.loader) for source in self._sources]
         for source in self._sources:
             source.on_hold, source.epoch_length = False, None
         with contextlib.ExitStack() as stack:
@@ -169,7 +167,7 @@ class TrainingData:
                 for source in self._sources:
                     source.current.cycled = False
         if self._resized and saved is None:
-            self._set_length(sized_len(self._combined) or math.inf)
+            self._measure_epoch()
             self._resized = False
 
     def _continue_epoch(self, saved: Saved) -> None:
@@ -187,14 +185,18 @@ class TrainingData:
             iterator._consumed = [source.current.cycled for source in self._sources]
         if self.context.datamodule_moved:
             self._datamodule_at_start = None
-        if any(source.epoch_length not in (None, sized_len(source.loader)) for source in self._sources):
-            self._combined.limits = iterator.limits = [self._limit(source) for source in self._sources]
-            self._set_length(sized_len(self._combined) or math.inf)
+        if any(source.epoch_length not in (None, source.built_length) for source in self._sources):
+            self._measure_epoch()
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length
 
     def before_batch(self) -> None:
         self._saved, self._continues = None, False
+
+    def _measure_epoch(self) -> None:
+        assert self._combined._iterator is not None
+        self._combined.limits = self._combined._iterator.limits = [self._limit(source) for source in self._sources]
+        self._set_length(sized_len(self._combined) or math.inf)
 
     def _limit(self, loader: object) -> int | float:
         length = sized_len(loader)
@@ -207,7 +209,7 @@ class TrainingData:
         trainer, self._resized = self._trainer, True
         self._loop.max_batches = batches
         if math.isfinite(batches):
-            self._fetcher.length = int(batches)
+            self._fetcher.length, self._fetcher.done = int(batches), self._fetcher.fetched >= batches
             if trainer._val_check_time_interval is None:
                 every = trainer.val_check_interval
                 trainer.val_check_batch = every if isinstance(every, int) else max(1, int(batches * every))  # type: ignore[operator]

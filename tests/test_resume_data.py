@@ -1,0 +1,173 @@
+"""Each source of training data continues where it was."""
+
+import functools
+import os
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+from ranks import run
+from resuming import Tiny, check_every_resume, train
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SubsetRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return index + torch.rand(())
+
+
+class Stream(IterableDataset):
+    def __init__(self, count):
+        self.count, self.epoch = count, 0
+
+    def __iter__(self):
+        for sample in torch.randperm(self.count):
+            yield 10 * self.epoch + sample + torch.rand(())
+
+
+def shuffled(count, kind=DataLoader, **arguments):
+    return kind(range(count), 1, shuffle=True, **arguments)
+
+
+SOURCES = {
+    "cycled": lambda _: [shuffled(2), shuffled(5), shuffled(3, StatefulDataLoader)],
+    "shortest": lambda _: CombinedLoader([shuffled(3, StatefulDataLoader), DataLoader(Noisy(), shuffle=True)]),
+    "longest": lambda _: CombinedLoader([shuffled(1, StatefulDataLoader), shuffled(1), shuffled(3)], "max_size"),
+    "streams": lambda _: [DataLoader(Stream(2)), DataLoader(Stream(4))],
+    "own generator": lambda _: shuffled(3, generator=torch.Generator().manual_seed(3)),
+    "drawn when built": lambda _: DataLoader(torch.randperm(50)[:3]),
+    "persistent workers": lambda _: shuffled(2, num_workers=1, persistent_workers=True),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_from_every_batch(name):
+    def main(_):
+        check_every_resume("runs", functools.partial(Tiny, SOURCES[name]), max_epochs=2)
+
+    run(1, main, deadline=300)
+
+
+def test_loaders_are_rebuilt_in_the_same_epochs():
+    def main(_):
+        make = functools.partial(Tiny, lambda module: DataLoader([module.current_epoch] * 2))
+        check_every_resume("runs", make, max_epochs=3, reload_dataloaders_every_n_epochs=2)
+
+    run(1, main)
+
+
+def test_a_dataset_whose_epoch_a_hook_sets():
+    class Setting(Tiny):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.epoch = self.current_epoch
+
+    def main(_):
+        check_every_resume("runs", functools.partial(Setting, lambda _: DataLoader(Stream(3))), max_epochs=2)
+
+    run(1, main)
+
+
+class Offset(L.LightningDataModule):
+    """Keeps its own place, which is each replica's own."""
+
+    def __init__(self, sized):
+        super().__init__()
+        self.offset, self.sized = 0, sized
+
+    def __iter__(self):
+        while self.offset < 6:
+            self.offset += 1
+            yield self.offset - 1 + self.trainer.global_rank * 6
+
+    def train_dataloader(self):
+        owner = self
+
+        class Rest:
+            def __iter__(self):
+                yield from owner
+                owner.offset = 0
+
+        class SizedRest(Rest):
+            def __iter__(self):
+                owner.offset %= 6
+                return iter(owner)
+
+            def __len__(self):
+                return 6 - owner.offset % 6
+
+        return DataLoader(range(12), 2, sampler=SizedRest() if self.sized else Rest())
+
+    def state_dict(self):
+        return {"offset": self.offset, "rank": self.trainer.global_rank}
+
+    def load_state_dict(self, state):
+        self.offset = state["offset"]
+
+
+@pytest.mark.parametrize(("world", "sized"), [(1, True), (2, False)])
+def test_a_datamodule_that_restores_its_own_offset_is_not_skipped_twice(world, sized):
+    root = os.getcwd()
+
+    def main(_):
+        unbroken, _ = check_every_resume(root, Tiny, datamodule=lambda: Offset(sized), max_epochs=2)
+        return [step[2] for step in unbroken.steps]
+
+    assert run(world, main, deadline=300)[0] == [[0, 1], [2, 3], [4, 5]] * 2
+
+
+def split(module, size, shuffle=True, kind=DataLoader):
+    sampler = DistributedSampler(range(16), shuffle=shuffle, **module.trainer.distributed_sampler_kwargs)
+    return kind(range(16), size, sampler=sampler)
+
+
+LOADERS = {
+    "in order": functools.partial(split, shuffle=False),
+    "shuffled": split,
+    "stateful": functools.partial(split, kind=StatefulDataLoader),
+    "Lightning's sampler": lambda _, size: DataLoader(range(16), size, shuffle=True),
+}
+
+
+def test_other_replicas_or_another_batch_size_see_each_sample_once():
+    """Six samples on one replica, four more on two, and the rest on one again with another batch size."""
+    root = os.getcwd()
+
+    def leg(size, steps, source, target):
+        seen = {}
+        for number, (name, loader) in enumerate(LOADERS.items()):
+            module = Tiny(functools.partial(loader, size=size))
+            path = source and f"{root}/{source}{number}.ckpt"
+            _, warnings = train(module, ckpt_path=path, max_steps=steps, max_epochs=2, use_distributed_sampler=True)
+            assert not warnings
+            module.trainer.save_checkpoint(f"{root}/{target}{number}.ckpt")
+            seen[name] = [(epoch, sample) for epoch, _, samples, *_ in module.steps for sample in samples]
+        return seen
+
+    legs = run(1, lambda _: leg(2, 3, None, "a")) + run(2, lambda _: leg(1, 5, "a", "b"), deadline=300)
+    legs += run(1, lambda _: leg(4, -1, "b", "c"))
+    for name in LOADERS:
+        assert sorted(seen for part in legs for seen in part[name]) == [(e, n) for e in (0, 1) for n in range(16)], name
+
+
+def test_any_sampler_allows_another_batch_size_and_one_warning_says_what_cannot_be_done():
+    def resumed(first, second):
+        (path, *_), _ = train(before := Tiny(first), ".", ["on_train_batch_end"], max_steps=1)
+        _, warnings = train(after := Tiny(second, seed=9), ckpt_path=path, max_epochs=1)
+        return sorted(int(sample) for step in before.steps + after.steps for sample in step[2]), warnings
+
+    def main(_):
+        def sampled(size):
+            return lambda _: DataLoader(range(9), size, sampler=SubsetRandomSampler(range(1, 8)))
+
+        assert resumed(sampled(2), sampled(3)) == (list(range(1, 8)), [])
+        _, (warning,) = resumed(lambda _: DataLoader(Stream(7), 3), lambda _: DataLoader(Stream(7), 2))
+        assert "may repeat or miss samples" in warning
+        _, (warning,) = resumed(lambda _: DataLoader(Stream(7)), lambda _: DataLoader(Stream(5)))
+        assert "does not begin with the same batch" in warning
+
+    run(1, main)
