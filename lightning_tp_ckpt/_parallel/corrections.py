@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from lightning_tp_ckpt._parallel import lora
 from lightning_tp_ckpt._parallel.layers import Heads, features, is_linear
-from lightning_tp_ckpt._parallel.styles import SUMMED, Choice
-
-Choices = dict[nn.Module, Choice]
+from lightning_tp_ckpt._parallel.local_style import base_of
+from lightning_tp_ckpt._parallel.styles import SUMMED, Choice, Choices
 
 _COLUMNS = ("colwise", "unit_colwise", "packed_colwise")
 _ROWS = ("rowwise", "unit_rowwise", "packed_rowwise")
@@ -48,7 +48,7 @@ class _Attention:
 
     def __init__(self, block: _Block, module: nn.Module, head_dim: int) -> None:
         self.module, self.head_dim = module, head_dim
-        linear = {layer: choice for layer, choice in block.layers.items() if is_linear(layer)}
+        linear = {layer: choice for layer, choice in block.layers.items() if is_linear(base_of(layer))}
         self.heads = max(features(layer)[0] for layer, c in linear.items() if c.name in _ROWS) // head_dim
         columns = {layer: choice for layer, choice in linear.items() if choice.name in _COLUMNS}
         self.kv_layers = {
@@ -78,7 +78,10 @@ def correct(
     result = Corrections()
     undivided: list[tuple[_Block, _Attention]] = []
     divided = False
-    for block in _blocks(choices, paths) if degree > 1 else ():
+    blocks = _blocks(choices, paths) if degree > 1 else []
+    if vetted is not None and degree > 1:
+        _close_unpaired(choices, blocks)
+    for block in blocks:
         attention = _Attention.of(block)
         by_unit = any(choice.name.startswith("unit_") for choice in block.layers.values())
         if by_unit and attention is None:
@@ -139,9 +142,21 @@ def _blocks(choices: Choices, paths: dict[nn.Module, str]) -> list[_Block]:
     return [
         block
         for block in blocks.values()
-        if any(choice.name in _ROWS and is_linear(layer) for layer, choice in block.layers.items())
+        if any(choice.name in _ROWS and is_linear(base_of(layer)) for layer, choice in block.layers.items())
         and (_is_from_transformers(block.module) or any(c.name.startswith("unit_") for c in block.layers.values()))
     ]
+
+
+def _close_unpaired(choices: Choices, blocks: list[_Block]) -> None:
+    """A pattern can also match a layer in another kind of block, which takes and gives whole activations."""
+    paired = {layer for block in blocks for layer in block.layers}
+    for layer, choice in choices.items():
+        if layer not in paired and choice.name in _COLUMNS + _ROWS and is_linear(base_of(layer)):
+            choice.style = _whole_style(choice)
+
+
+def _whole_style(choice: Choice) -> str:
+    return "colwise_gather_output" if choice.name in _COLUMNS else "rowwise_split_input"
 
 
 def _hazard(module: nn.Module, attention: _Attention | None, degree: int) -> str | None:
@@ -165,7 +180,7 @@ def _place_members(
     for name, _ in block.module.named_parameters(recurse=False):
         if not (trusted or _OUTSIDE.fullmatch(name) or (own and name in own.parameters)):
             return f"its plan leaves out {name}"
-    for name, member in block.module.named_children():
+    for name, member in _members(block.module):
         shapes = {tuple(parameter.shape) for parameter in member.parameters()}
         planned = choices.get(member)
         if not shapes or _OUTSIDE.fullmatch(name) or (planned and planned.name != SUMMED):
@@ -187,6 +202,10 @@ def _place_members(
     return None
 
 
+def _members(block: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, member) for name, child in block.named_children() for member in lora.copies_in(child) or [child]]
+
+
 def _is_planned(module: nn.Module, choices: Choices) -> bool:
     return module in choices or (
         next(module.parameters(recurse=False), None) is None
@@ -196,8 +215,8 @@ def _is_planned(module: nn.Module, choices: Choices) -> bool:
 
 def _gather(block: _Block, choices: Choices) -> None:
     for choice in block.layers.values():
-        choice.style = "colwise_gather_output" if choice.name in _COLUMNS else "rowwise_split_input"
-    for module in (block.module, *block.module.children()):
+        choice.style = _whole_style(choice)
+    for module in (block.module, *(member for _, member in _members(block.module))):
         if module in choices and choices[module].name in (SUMMED, "mla_kv_a_proj", "local_params"):
             del choices[module]
 

@@ -9,17 +9,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split
+from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split, base_of
 
 
 def expert_count(module: nn.Module) -> int:
     """How many experts the module's own parameters stack, or 0 if it is not such a module."""
-    return next((len(parameter) for parameter in module.parameters(recurse=False) if parameter.ndim == 3), 0)
+    return next((len(weight) for weight in base_of(module).parameters(recurse=False) if weight.ndim == 3), 0)
 
 
 def declares_layout(module: nn.Module) -> bool:
     """transformers' experts modules say how their weights are laid out."""
-    return hasattr(module, "is_concatenated") and expert_count(module) > 0
+    return hasattr(base_of(module), "is_concatenated") and expert_count(module) > 0
 
 
 class WithinExperts(LocalStyle):
@@ -86,11 +86,12 @@ class WholeExperts(LocalStyle):
         tokens, experts, weights = *args[:3], *(kwargs.pop(name) for name in self._names[len(args) :])
         first, count = self._own_span(self._count)
         self._fan_out_parameters(module)
-        if "num_experts" in vars(module):
-            self._swap(module, "num_experts", count)
-        for name, buffer in list(module.named_buffers(recurse=False)):
+        for inner in module.modules():
+            if vars(inner).get("num_experts") == self._count:
+                self._swap(inner, "num_experts", count)
+        for name, buffer in list(base_of(module).named_buffers(recurse=False)):
             if buffer.shape[:1] == (self._count,):
-                self._swap(module, name, buffer.narrow(0, first, count))
+                self._swap(base_of(module), name, buffer.narrow(0, first, count))
         per_token = experts.shape[-1]
         experts = experts.reshape(-1, 1) - first
         own = (experts >= 0) & (experts < count)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split
+from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split, base_of
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -24,9 +24,13 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def features(layer: nn.Module) -> tuple[int, int]:
-    """The numbers of a linear layer's inputs and outputs."""
-    rows, columns = layer.get_parameter("weight").shape
-    return (rows, columns) if is_transposed(layer) else (columns, rows)
+    """The numbers of inputs and outputs of a linear layer or an embedding."""
+    shape, dim = base_of(layer).get_parameter("weight").shape, _output_dim(base_of(layer))
+    return shape[1 - dim], shape[dim]
+
+
+def _output_dim(layer: nn.Module) -> int:
+    return int(is_transposed(layer) or isinstance(layer, nn.Embedding))
 
 
 class Heads(NamedTuple):
@@ -37,11 +41,11 @@ class Heads(NamedTuple):
 
 
 class Columns(LocalStyle):
-    """Cuts a linear layer's outputs. They are gathered with `whole`, or to pick this rank's `heads` from them."""
+    """Cuts a layer's outputs. They are gathered with `whole`, or to pick this rank's `heads` from them."""
 
     def __init__(self, layer: nn.Module, ratio: tuple[int, ...], whole: bool, heads: Heads | None = None) -> None:
-        bias = {} if layer.bias is None else {"bias": Split(0, ratio)}
-        super().__init__({"weight": Split(int(is_transposed(layer)), ratio)} | bias)
+        bias = {} if getattr(layer, "bias", None) is None else {"bias": Split(0, ratio)}
+        super().__init__({"weight": Split(_output_dim(layer), ratio)} | bias)
         self._width, self._whole, self._heads = features(layer)[1], whole, heads
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -73,13 +77,10 @@ class Rows(LocalStyle):
             inputs = inputs.redistribute(placements=[Shard(inputs.ndim - 1)]).to_local()
         self._fan_out_parameters(module)
         self._bias = None
-        if isinstance(bias := (layer := self._layer(module)).bias, Tensor):  # it is added once, after the sum
+        if isinstance(bias := (layer := base_of(module)).bias, Tensor):  # it is added once, after the sum
             self._bias = bias
             self._swap(layer, "bias", torch.zeros_like(bias))
         return (inputs, *args[1:]), kwargs
-
-    def _layer(self, module: nn.Module) -> nn.Module:
-        return module
 
     def _after(self, module: nn.Module, args: Arguments, output: Tensor) -> Tensor:
         output, bias = self._sum(output), vars(self).pop("_bias")

@@ -61,14 +61,17 @@ class LocalStyle(ParallelStyle):
 
     def _swap(self, module: nn.Module, name: str, value: object) -> None:
         tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
-        table = next(table for table in tables if name in table)
-        self._swapped.append((table, name, table[name]))
+        table = next((table for table in tables if name in table), vars(module))
+        self._swapped.append((table, name, table.get(name, ...)))
         table[name] = value
 
     def _restore(self, *_: object) -> None:
         while self._swapped:
             table, name, value = self._swapped.pop()
-            table[name] = value
+            if value is ...:  # it hid a method
+                del table[name]
+            else:
+                table[name] = value
 
     def _distribute(self, module: nn.Module, name: str, split: Split) -> None:
         whole, degree, (dim, ratio) = getattr(module, name), self.mesh.size(), split
@@ -113,6 +116,13 @@ class LocalStyle(ParallelStyle):
         """Joins the ranks' slices of the last dim, which has `width` features in all."""
         sharded = wrap(tensor.contiguous(), self.mesh, [Shard(tensor.ndim - 1)], (*tensor.shape[:-1], width))
         return sharded.full_tensor(grad_placements=[Partial()] if fan_out else None)
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    """The layer inside peft's wrappers, or `module` itself."""
+    while (inner := module._modules.get("base_layer")) is not None:
+        module = inner
+    return module
 
 
 def _owner_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:

@@ -15,9 +15,9 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from lightning_tp_ckpt._parallel import experts, layers
+from lightning_tp_ckpt._parallel import experts, layers, lora
 from lightning_tp_ckpt._parallel.layers import Heads, is_linear, is_transposed
-from lightning_tp_ckpt._parallel.local_style import LocalStyle, Split
+from lightning_tp_ckpt._parallel.local_style import LocalStyle, Split, base_of
 
 SUMMED = "replicated_with_grad_allreduce"
 WITHIN_EXPERTS, WHOLE_EXPERTS = "moe_tp_experts", "ep_dispatch_experts"
@@ -59,6 +59,9 @@ class Choice:
     def name(self) -> str:
         """The style's name without its proportions; empty for a `ParallelStyle`."""
         return parse(self.style)[0] if isinstance(self.style, str) else ""
+
+
+Choices = dict[nn.Module, Choice]
 
 
 def parse(style: object) -> tuple[str, tuple[int, ...]]:
@@ -118,14 +121,18 @@ def _for_layer(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle 
     if "wise" not in name:
         return None
     columns, whole = "colwise" in name, name.endswith(("_output", "_input"))
-    if isinstance(module, nn.Embedding) and not ratio:
-        if module.max_norm is not None or module.sparse or module.scale_grad_by_freq:
+    base = base_of(module)
+    if isinstance(base, nn.Embedding) and not ratio:
+        if base.max_norm is not None or base.sparse or base.scale_grad_by_freq:
             raise ValueError(f"{choice.path} uses max_norm, sparse or scale_grad_by_freq, and cannot be sharded")
-        if not columns:
-            return layers.Vocabulary(module)
-        return ColwiseParallel(output_layouts=None if name == "colwise" else Replicate())
-    if name.startswith("embedding") or not is_linear(module):
+        whole = name != "colwise"
+    elif name.startswith("embedding") or not is_linear(base):
         return None
+    if base is not module:
+        by_columns = layers.Columns(base, ratio, whole, choice.heads) if columns else None
+        return lora.layer_style(module, choice.path, ratio, whole, by_columns)
+    if isinstance(module, nn.Embedding) and not columns:
+        return layers.Vocabulary(module)
     plain = not (ratio or is_transposed(module) or choice.heads)
     if columns:
         if plain:
@@ -148,7 +155,9 @@ def _for_block(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle 
     if name in (WHOLE_EXPERTS, "grouped_gemm") and experts.expert_count(module):
         if other := [key for key, style in choice.parameters.items() if "wise" in style]:
             raise ValueError(f"{path} keeps its experts whole, so {other[0]} cannot be {choice.parameters[other[0]]!r}")
-        return experts.WholeExperts(module, path, degree)
+        return (experts.WholeExperts if base_of(module) is module else lora.LoraExperts)(module, path, degree)
+    if name == WITHIN_EXPERTS and base_of(module) is not module:
+        raise ValueError(f"{path} has adapters, which can only be sharded with {WHOLE_EXPERTS!r}")
     splits = {
         key: split
         for key, style in choice.parameters.items()

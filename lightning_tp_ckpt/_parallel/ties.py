@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_tp_ckpt._parallel.local_style import base_of
 from lightning_tp_ckpt._parallel.styles import Choice, apply_style, style_for
 
 Place = tuple[nn.Module, str]
@@ -87,9 +88,10 @@ def _tie(places: list[Place], paths: dict[nn.Module, str], mesh: DeviceMesh) -> 
             styles = [style for (kind, d), style in _FOLLOWING_STYLES.items() if isinstance(module, kind) and d == dim]
             if not styles:
                 raise ValueError(f"{names} are tied, and only some of them are sharded; add {key} to the plan")
-            style = style_for(module, Choice(paths[module], module, styles[0]), mesh.size())
+            outermost = next(outer for outer in paths if base_of(outer) is module)  # with its adapters, if it has any
+            style = style_for(outermost, Choice(paths[outermost], outermost, styles[0]), mesh.size())
             assert style is not None
-            apply_style(module, mesh, style)
+            apply_style(outermost, mesh, style)
         elif (parameter.placements, parameter.device_mesh) != (sharded.placements, sharded.device_mesh):
             raise ValueError(f"{names} are tied, so they must be sharded along the same dim")
     for module, name in places:

@@ -15,13 +15,14 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import unwrapped
-from lightning_tp_ckpt._parallel import styles
-from lightning_tp_ckpt._parallel.auto_plan import auto_plan, style_for_experts
-from lightning_tp_ckpt._parallel.corrections import Choices, correct
+from lightning_tp_ckpt._parallel import lora, styles
+from lightning_tp_ckpt._parallel.auto_plan import auto_plan, complete
+from lightning_tp_ckpt._parallel.corrections import correct
 from lightning_tp_ckpt._parallel.experts import declares_layout, expert_count
 from lightning_tp_ckpt._parallel.layers import is_linear
+from lightning_tp_ckpt._parallel.local_style import base_of
 from lightning_tp_ckpt._parallel.mesh import TENSOR
-from lightning_tp_ckpt._parallel.styles import Choice
+from lightning_tp_ckpt._parallel.styles import Choice, Choices
 from lightning_tp_ckpt._parallel.ties import keeping_ties
 
 Plan = Mapping[str, str | ParallelStyle] | Literal["auto"]
@@ -68,15 +69,13 @@ def apply_where_matched(root: nn.Module, mesh: DeviceMesh, plan: Plan, lenient: 
     choices, unmatched = _choose(members, paths, rules)
     if isinstance(plan, str):
         unmatched = []
-        for path, parent, member in members:
-            if isinstance(member, nn.Module) and declares_layout(member) and member not in choices:
-                choices[member] = Choice(path, parent, style_for_experts(member, degree))
+        complete(choices, {m: (path, parent) for path, parent, m in members if isinstance(m, nn.Module)}, degree)
     if unmatched and not lenient:
         return unmatched
     corrections = correct(choices, paths, degree, mesh.get_local_rank(), vetted=vetted)
     resolved = {}
     for module, choice in choices.items():
-        if any(isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
+        if any(isinstance(parameter, DTensor) for parameter in base_of(module).parameters(recurse=False)):
             advice = "call apply_tp_plan before fully_shard" if _has_fsdp(root) else "shard it in one place only"
             raise ValueError(f"{choice.path} is sharded already; {advice}")
         if (style := styles.style_for(module, choice, degree)) is not None:
@@ -99,19 +98,23 @@ def _choose(
     named: list[tuple[str, nn.Module, str | ParallelStyle]] = []
     unmatched = []
     parents = {member: parent for _, parent, member in members if isinstance(member, nn.Module)}
-    by_depth: dict[int, list[_Member]] = {}
+    in_base = lora.BasePaths(paths)
+    by_depth: dict[int, list[tuple[list[str], _Member]]] = {}
     for entry in members:
-        by_depth.setdefault(entry[0].count("."), []).append(entry)
+        names = in_base(entry[0]).split(".")
+        by_depth.setdefault(len(names), []).append((names, entry))
 
     def choose(module: nn.Module, style: str | ParallelStyle) -> Choice:
+        if not isinstance(style, str) and base_of(module) is not module:
+            style = lora.name_of(style, paths[module])
         choice = choices.setdefault(module, Choice(paths[module], parents.get(module, module), style))
         if choice.style != style:
             raise ValueError(f"tp_plan gives {choice.path} two styles: {choice.style!r} and {style!r}")
         return choice
 
     for pattern, style in rules.items():
-        wanted = unwrapped(pattern).split(".")
-        found = [m for m in by_depth.get(len(wanted) - 1, ()) if all(map(fnmatchcase, m[0].split("."), wanted))]
+        wanted = in_base(unwrapped(pattern)).split(".")
+        found = [entry for names, entry in by_depth.get(len(wanted), ()) if all(map(fnmatchcase, names, wanted))]
         unmatched += [] if found else [pattern]
         for path, parent, member in found:
             if isinstance(member, nn.Parameter):
@@ -121,7 +124,7 @@ def _choose(
     for path, owner, style in named:
         if not isinstance(style, str):
             raise ValueError(f"{path} is a parameter, which takes a style's name and not {style!r}")
-        if (is_linear(owner) or isinstance(owner, nn.Embedding)) and "wise" in style:
+        if (is_linear(base_of(owner)) or isinstance(base_of(owner), nn.Embedding)) and "wise" in style:
             choose(owner, style)  # a layer's weight and bias can only be cut together
         elif style != "replicate":
             while style == "grouped_gemm" and not expert_count(owner) and owner in parents:
@@ -144,7 +147,8 @@ def _implied_style(owner: nn.Module, style: str) -> str:
 
 
 def _summary(root: nn.Module, degree: int, gathered: list[tuple[str, str]]) -> str:
-    sizes = [(p.numel(), isinstance(p, DTensor) and not p.placements[-1].is_replicate()) for p in root.parameters()]
+    parameters = [parameter for parameter in root.parameters() if not nn.parameter.is_lazy(parameter)]
+    sizes = [(p.numel(), isinstance(p, DTensor) and not p.placements[-1].is_replicate()) for p in parameters]
     total, sharded = sum(size for size, _ in sizes), sum(size for size, is_cut in sizes if is_cut)
     line = f"tp_plan shards {sharded / max(total, 1):.1%} of {total:,} parameters over {degree} ranks."
     for path, reason in dict.fromkeys((re.sub(r"\.\d+\b", ".*", path), reason) for path, reason in gathered):
@@ -157,11 +161,21 @@ def _has_fsdp(root: nn.Module) -> bool:
 
 
 def _members(module: nn.Module, path: str) -> Iterator[_Member]:
-    """Each submodule and parameter with its plain path and its parent. A wrapper gives way to what it wraps."""
-    for name, member in (*module._parameters.items(), *module._modules.items()):
+    """Each submodule and parameter with its path and its parent.
+
+    A wrapper gives way to what it wraps. A layer with adapters is the exception: it stands in for the layer inside it.
+    """
+    base = base_of(module)
+    for name, member in (*base._parameters.items(), *base._modules.items()):
         inner = unwrapped(f"{path}.{name}".lstrip("."))
-        is_wrapper = isinstance(member, nn.Module) and any(not unwrapped(child) for child in member._modules)
-        if not is_wrapper and (member is not None or name in module._modules):
-            yield inner, module, member
-        if isinstance(member, nn.Module):
+        if not isinstance(member, nn.Module):
+            if member is not None or name in base._modules:
+                yield inner, module, member
+        elif copies := lora.copies_in(member):
+            for suffix, copy in ((suffix, copy) for suffix, copy in member.named_modules() if copy in copies):
+                yield f"{inner}.{suffix}", module, copy
+                yield from _members(copy, f"{inner}.{suffix}")
+        else:
+            if all(map(unwrapped, member._modules)):
+                yield inner, module, member
             yield from _members(member, inner)

@@ -1,0 +1,160 @@
+"""Shards the layers that peft has wrapped, adapters included. peft is never imported for it.
+
+The wrapper's own `forward` runs on local tensors, inside the collectives of the base layer's style. Of an adapter's two
+matrices, the one that meets the cut dim is cut with it, and the other is replicated and has its gradient summed.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+
+from lightning_tp_ckpt._parallel.experts import WholeExperts, expert_count
+from lightning_tp_ckpt._parallel.layers import Columns, Rows, Vocabulary
+from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split, base_of
+
+_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)(?=\.|$)")
+
+# For a parameter of a LoRA layer, the dim that runs along the layer's outputs or inputs.
+_OUTPUT_DIMS = {"lora_B": 0, "lora_embedding_B": 0, "lora_magnitude_vector": 0}
+_INPUT_DIMS = {"lora_A": 1, "lora_embedding_A": 1}
+
+
+def _is_peft(module: nn.Module, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+def copies_in(module: nn.Module) -> list[nn.Module]:
+    """If it is peft's wrapper for `modules_to_save`, the original and its copies, which are all sharded alike."""
+    if "modules_to_save" not in module._modules:
+        return []
+    return [module.get_submodule("original_module"), *module.get_submodule("modules_to_save").children()]
+
+
+class BasePaths:
+    """Turns paths and patterns into those of the model before peft wrapped it."""
+
+    def __init__(self, paths: dict[nn.Module, str]) -> None:
+        self._prefixes: list[tuple[str, str]] = []
+        for module, path in paths.items():
+            if _is_peft(module, "PeftModel") or _is_peft(module, "PeftMixedModel"):
+                inner = (
+                    "base_model.model." if _is_peft(module.get_submodule("base_model"), "BaseTuner") else "base_model."
+                )
+                outer = f"{path}.".lstrip(".")
+                self._prefixes.insert(0, (outer + inner, outer))
+            if _is_peft(module, "PrefixEncoder"):
+                raise ValueError("tp_plan does not support peft's prefix tuning, which makes keys for all heads")
+
+    def __call__(self, path: str) -> str:
+        for wrapped, plain in self._prefixes:
+            if path.startswith(wrapped):
+                path = plain + path.removeprefix(wrapped)
+        return _COPY.sub("", path)
+
+
+def name_of(style: ParallelStyle, path: str) -> str:
+    """The name for one of torch's styles, which cannot shard a wrapped layer themselves."""
+    if type(style) in (ColwiseParallel, RowwiseParallel) and vars(style)["use_local_output"]:
+        whole, cut = (Replicate(),), (Shard(-1),)
+        layouts = (isinstance(style, ColwiseParallel), vars(style)["input_layouts"], vars(style)["output_layouts"])
+        names = {
+            (True, whole, cut): "colwise",
+            (True, whole, whole): "colwise_gather_output",
+            (False, cut, whole): "rowwise",
+            (False, whole, whole): "rowwise_split_input",
+        }
+        if layouts in names:
+            return names[layouts]
+    raise ValueError(f"peft has wrapped {path}, so it takes a style's name and not this {type(style).__name__}")
+
+
+def layer_style(
+    wrapper: nn.Module, path: str, ratio: tuple[int, ...], whole: bool, columns: Columns | None
+) -> LocalStyle:
+    """`columns` is the base layer's style if that cuts the outputs. Otherwise its inputs or its vocabulary are cut."""
+    _require_lora(wrapper, path, "Linear", "Embedding")
+    base = base_of(wrapper)
+    style: LocalStyle = columns or (_Vocabulary(base) if isinstance(base, nn.Embedding) else _Rows(base, ratio, whole))
+    style.splits = {f"base_layer.{name}": split for name, split in style.splits.items()}
+    dims = _OUTPUT_DIMS if columns else _INPUT_DIMS
+    for name, _ in wrapper.named_parameters():
+        if (kind := name.partition(".")[0]) in dims:
+            style.splits[name] = Split(dims[kind], ratio)
+    return style
+
+
+def _require_lora(wrapper: nn.Module, path: str, *kinds: str) -> None:
+    variants = [type(variant).__name__ for variant in getattr(wrapper, "lora_variant", {}).values()]
+    others = [name for name in variants if not name.startswith("Dora")]
+    kind = type(wrapper)
+    nested = "ParamWrapper" not in kinds and wrapper._modules["base_layer"] is not base_of(wrapper)
+    if others or nested or kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in kinds:
+        found = others[0] if others else f"{kind.__module__}.{kind.__name__}"
+        raise ValueError(
+            f"{path} is wrapped in {found}, which tp_plan cannot shard. It shards LoRA, rsLoRA and DoRA; "
+            "for anything else, leave the layer out of the plan or of the adapter's targets."
+        )
+
+
+class _SummedOutput(LocalStyle):
+    """For a LoRA layer of which each rank computes one term of the output."""
+
+    def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        arguments = super()._before(module, args, kwargs)
+        for layer in module.get_submodule("lora_B").children():
+            if layer.bias is not None:
+                self._count_once(layer, "bias")
+        for dora in module.get_submodule("lora_magnitude_vector").children():
+            self._swap(dora, "get_weight_norm", self._over_all_ranks(dora.get_weight_norm))  # type: ignore[arg-type]
+        return arguments
+
+    def _over_all_ranks(self, norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """DoRA divides by a norm along the dim that is cut here."""
+
+        def whole_norm(*args: Any, **kwargs: Any) -> Tensor:
+            own = norm(*args, **kwargs).detach()
+            return self._sum(own.float().square()).sqrt().to(own.dtype)
+
+        return whole_norm
+
+
+class _Rows(_SummedOutput, Rows):
+    pass
+
+
+class _Vocabulary(_SummedOutput, Vocabulary):
+    pass
+
+
+class LoraExperts(WholeExperts):
+    """Whole experts with an adapter for each. peft nests one wrapper for each stacked weight around the module."""
+
+    def __init__(self, wrapper: nn.Module, path: str, degree: int) -> None:
+        base = base_of(wrapper)
+        super().__init__(base, path, degree)
+        if (count := expert_count(base)) % degree or count < 2 * degree:
+            raise ValueError(
+                f"{path} has adapters, so its {count} experts must make {degree} equal sets of two or more"
+            )
+        prefix, adapters = "", {}
+        while wrapper is not base:
+            _require_lora(wrapper, path, "ParamWrapper")
+            for name, parameter in wrapper.named_parameters():
+                if name.startswith("lora_A."):  # (experts x rank, in)
+                    adapters[prefix + name] = Split(0)
+                elif name.startswith("lora_B."):  # (out, rank x experts)
+                    adapters[prefix + name] = Split(1, (1,) * (parameter.shape[1] // count))
+            prefix, wrapper = f"{prefix}base_layer.", wrapper.get_submodule("base_layer")
+        self._stacked = [name for name in self.splits if "." not in name]
+        self.splits = {prefix + name: split for name, split in self.splits.items()} | adapters
+
+    def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        base = base_of(module)
+        for name in self._stacked:  # peft parametrizes them, which turns a plain tensor into a buffer
+            if not (weight := getattr(base, name)).requires_grad:
+                self._swap(base, name, nn.Parameter(weight, requires_grad=False))
+        return super()._before(module, args, kwargs)

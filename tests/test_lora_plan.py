@@ -1,0 +1,107 @@
+"""Models that peft wrapped, against peft on one process."""
+
+import copy
+
+import pytest
+import torch
+from models import PLAN, Net, assert_same, saved, tokens, weights, world_mesh
+from ranks import run
+from tiny_models import outputs_of, tiny_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from lightning_tp_ckpt import apply_tp_plan, save_checkpoint
+
+peft = pytest.importorskip("peft")
+
+EMBEDDINGS = ["embed_tokens", "lm_head", "q_proj", "down_proj"]
+CASES = {
+    "all-linear": ("llama", {"mlp_bias": True}, {"target_modules": "all-linear", "lora_bias": True}),
+    "one key head": ("qwen3", {"num_key_value_heads": 1}, {"target_modules": "all-linear", "use_rslora": True}),
+    "dora": ("llama", {"mlp_bias": True}, {"target_modules": EMBEDDINGS, "use_dora": True}),
+    "tied": ("gemma", {}, {"target_modules": EMBEDDINGS}),
+    "fused": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "lm_head"], "use_dora": True}),
+    "copies": ("qwen3", {}, {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "q_norm", "mlp", "o_proj"]}),
+    "latent attention": ("deepseek_v3", {}, {"target_modules": "all-linear"}),
+    "experts": ("gpt_oss", {}, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    "position bias": ("t5", {}, {"target_modules": ["relative_attention_bias", "q", "wo"]}),
+}
+
+
+def adapted(family, changes, settings):
+    model = peft.get_peft_model(
+        tiny_model(family, **changes), peft.LoraConfig(r=4, init_lora_weights=False, **settings)
+    )
+    return model.train()
+
+
+def train(model, outputs):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False)
+    for _ in range(2):
+        optimizer.zero_grad()
+        outputs(model).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def own_outputs(model):
+    return outputs_of(model.get_base_model())
+
+
+def test_training_equals_peft_on_one_process():
+    models = {name: adapted(*case) for name, case in CASES.items()}
+    models["two adapters"] = both = adapted(*CASES["all-linear"])
+    both.add_adapter("other", peft.LoraConfig(r=2, target_modules=["k_proj", "o_proj"], init_lora_weights=False))
+    both.base_model.set_adapter(["default", "other"])
+
+    def main(_):
+        for name, model in models.items():
+            save_checkpoint(f"{name}.pt", train(apply_tp_plan(model, world_mesh(), "auto"), own_outputs))
+        layer = models["all-linear"].get_base_model().model.layers[0].mlp.up_proj
+        return layer.base_layer.weight.to_local().shape, layer.lora_B.default.weight.to_local().shape
+
+    assert run(2, main) == [((48, 64), (48, 4))] * 2
+    for name, model in models.items():
+        before, truth = weights(model), weights(train(model, own_outputs))
+        assert max((truth[key] - before[key]).abs().max() for key in truth) > 1e-4, name
+        torch.testing.assert_close(
+            saved(f"{name}.pt")["state_dict"], truth, atol=2e-6, rtol=1e-5, msg=f"{name}: {{}}".format
+        )
+
+
+@pytest.mark.parametrize("inject", [False, True])
+def test_a_plan_for_the_base_model_applies_with_fsdp_on_top(inject):
+    config = peft.LoraConfig(r=2, target_modules=["up", "down", "head"], init_lora_weights=False, use_dora=True)
+    model = peft.inject_adapter_in_model(config, Net()) if inject else peft.get_peft_model(Net(), config)
+    plan = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()} if inject else PLAN
+
+    def outputs(model):
+        return model(tokens()[0])
+
+    def main(_):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data_parallel", "tensor_parallel"))
+        for block in apply_tp_plan(model, mesh, plan).blocks:
+            fully_shard(block, mesh=mesh["data_parallel"])
+        save_checkpoint("trained.pt", train(model, outputs))
+
+    run(4, main)
+    assert_same(saved("trained.pt")["state_dict"], weights(train(model, outputs)), 1e-5)
+
+
+def test_other_tuners_are_refused_by_name_before_anything_is_sharded():
+    configs = {
+        "ia3": peft.IA3Config(target_modules=["down_proj"], feedforward_modules=["down_proj"]),
+        "prefix tuning": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        "TrainableTokens": peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3]),
+    }
+    models = {name: peft.get_peft_model(tiny_model("llama"), config) for name, config in configs.items()}
+
+    def main(_):
+        for name, model in models.items():
+            before = copy.deepcopy(model.state_dict())
+            with pytest.raises(ValueError, match=name):
+                apply_tp_plan(model, world_mesh(), "auto")
+            assert_same(model.state_dict(), before)
+
+    run(2, main)
