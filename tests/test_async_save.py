@@ -1,7 +1,10 @@
 """Background saves. A file system whose writes wait for a signal makes "pending" a fact, not a race."""
 
+import io
 import os
+import sys
 import threading
+import time
 
 import fsspec
 import lightning as L
@@ -114,3 +117,27 @@ def test_an_exception_in_training_still_lets_the_write_finish():
     settings = {"callbacks": callbacks, "enable_checkpointing": False, "kind": ZeroDivisionError}
     run(2, lambda _: failure(fit, SelfSharding(), ASYNC, **settings))
     assert saved("a.ckpt")["global_step"] == 1
+
+
+def test_a_background_save_shows_a_bar_only_if_the_trainer_has_one():
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    class Slow(io.FileIO):
+        def write(self, data):
+            time.sleep(0.03)
+            return super().write(data)
+
+    def main(_):
+        Gated._open = lambda _, path, *args, **kwargs: Slow(path, "w")
+        shown = []
+        for enabled in (True, False):
+            sys.stderr = terminal = Terminal()
+            callbacks = [At(step1=lambda trainer: trainer.save_checkpoint(url("a.ckpt"), weights_only=True))]
+            settings = {"enable_progress_bar": enabled, "enable_checkpointing": False}
+            fit(SelfSharding(), ASYNC | {"buffer_bytes": 2000}, callbacks=callbacks, max_steps=1, **settings)
+            shown.append("Saving gated" in terminal.getvalue())
+        return shown
+
+    assert run(1, main) == [[True, False]]

@@ -1,7 +1,7 @@
 """Puts the ranks' checkpoint dicts together: one tree on rank 0, and each rank's tensors under shared names."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from isal.isal_zlib import crc32
@@ -12,7 +12,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view, identity
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
-from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
+from lightning_tp_ckpt._base.trees import Path, map_tensors, tensors_in
 from lightning_tp_ckpt._checkpoint import metadata, order
 from lightning_tp_ckpt._checkpoint.order import Groups
 from lightning_tp_ckpt._comm.control import ControlGroup
@@ -26,9 +26,9 @@ _WEIGHT_SECTIONS = ("state_dict", "current_model_state")
 def plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     """A state dict of the model, without wrapper names."""
     plain = PlainNames(model)
-    result: Any = OrderedDict((plain(key), value) for key, value in state.items())
+    result = OrderedDict((plain(key), value) for key, value in state.items())
     if hasattr(state, "_metadata"):
-        result._metadata = OrderedDict((plain(key), value) for key, value in state._metadata.items())
+        result._metadata = OrderedDict((plain(key), value) for key, value in state._metadata.items())  # type: ignore[attr-defined]
     return result
 
 
@@ -53,6 +53,15 @@ def _require_joinable(state: object) -> None:
     )
 
 
+def _tensors_by_entry(tree: Mapping[str, object]) -> Iterator[tuple[Path, Tensor]]:
+    """`tensors_in`, with the entry's name in the error if it is nested more deeply than a load accepts."""
+    for key, value in tree.items():
+        try:
+            yield from tensors_in(value, (key,))
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}, in {key}") from error
+
+
 def by_name(state: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """An optimizer's state dict with parameter names in the place of numbers."""
     return _relabelled(state, dict(enumerate(names)))
@@ -66,8 +75,8 @@ def _relabelled(state: Mapping[str, Any], labels: Mapping[Any, Any]) -> dict[str
 class SaveManifest:
     """Every rank makes one from its own `checkpoint`; `groups` are the names in its optimizers' groups.
 
-    `tree` counts on rank 0 only. Its DTensors, and its items for other pipeline stages' tensors, are in `tensors` on
-    the ranks that hold them.
+    Only rank 0's `tree` is saved. It has a `WriteItem` in the place of each tensor of another pipeline stage. `tensors`
+    maps an item's name to this rank's tensor for it, and has every DTensor of the tree.
     """
 
     def __init__(
@@ -93,7 +102,9 @@ class SaveManifest:
                 _require_joinable(state)
             self.tree["optimizer_states"] = list(map(by_name, self.tree["optimizer_states"], names))
             sections.append("optimizer_states")
-        shared = [(p, t) for p, t in tensors_in(self.tree) if isinstance(t, DTensor) or (staged and p[0] in sections)]
+        shared = [
+            (p, t) for p, t in _tensors_by_entry(self.tree) if isinstance(t, DTensor) or (staged and p[0] in sections)
+        ]
         control.agree()
         for path, tensor in shared:
             self._item(tensor, path)
@@ -118,13 +129,13 @@ class SaveManifest:
     def _refuse_diverged(self, held: list[str]) -> None:
         """A parameter that several stages hold is saved once, which is right only if their copies are equal."""
         twice = {name for name, count in Counter(held).items() if count > 1}
-        sums = {}
+        sums: dict[tuple[str, Hashable], int] = {}
         for name, parameter in parameter_names(self._model).items():
             if name in twice:
                 sums[name, locate(parameter)] = crc32(byte_view(local(parameter).cpu().contiguous()))
 
-        def compare(rows: list[dict[Any, int]]) -> None:
-            first: dict[Any, int] = {}
+        def compare(rows: list[dict[tuple[str, Hashable], int]]) -> None:
+            first: dict[tuple[str, Hashable], int] = {}
             if names := {key[0] for row in rows for key, value in row.items() if first.setdefault(key, value) != value}:
                 raise CheckpointError(
                     f"several pipeline stages hold {format_list(sorted(names))}, with different values\n"

@@ -136,9 +136,11 @@ class SaveSession:
         total = sum(item.nbytes for item in writer.items) if writer else 0
         with self._discarding_on_failure():
             if writer is not None:
-                control.run_io(writer.start)
-                if writer.writes_in_place:
-                    control.outcome = _PARTLY_WRITTEN
+                try:
+                    control.run_io(writer.start)
+                finally:
+                    if writer.writes_in_place:
+                        control.outcome = _PARTLY_WRITTEN
             control.outcome = control.from_root(lambda: control.outcome)
             with progress_bar(f"Saving {control.name}", total, control.rank == 0 and self.options.progress) as bar:
                 fill(bar.update)

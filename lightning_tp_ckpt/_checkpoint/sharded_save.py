@@ -6,7 +6,7 @@ wrongly, and its collective calls cannot tell a slow disk from a dead rank.
 
 import secrets
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ def save_sharded(session: SaveSession, location: Location, manifest: SaveManifes
         return ShardedFolderWriter(location, pickle_checkpoint(manifest.tree, manifest.item_for), index)
 
     def write_own_shards() -> None:
-        writer: Any = session.writer
+        writer = cast(ShardedFolderWriter, session.writer)  # on rank 0
         url, items = control.from_root(
             lambda: (writer.url, {flat_name(path): v for path, v in flat.items() if isinstance(v, WriteItem)})
         )

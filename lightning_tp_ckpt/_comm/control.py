@@ -211,7 +211,7 @@ class ControlGroup:
         """Calls `make` on rank 0 alone, and gives every rank the result."""
         return self.share(None, lambda _: make())
 
-    def distinct(self, value: T, each: Any = None) -> tuple[list[T], list[int], list[Any]]:
+    def distinct(self, value: T, each: V = None) -> tuple[list[T], list[int], list[V]]:  # type: ignore[assignment]
         """The different values among the ranks, which of them each rank has, and every rank's `each`.
 
         Two rounds whatever the number of ranks, and one copy of each different value travels.
@@ -220,7 +220,7 @@ class ControlGroup:
             return [value], [0], [each]
         digest = hashlib.sha1(pickle.dumps(value), usedforsecurity=False).digest()
 
-        def number(rows: list[tuple[bytes, Any]]) -> tuple[list[int], list[Any]]:
+        def number(rows: list[tuple[bytes, V]]) -> tuple[list[int], list[V]]:
             numbers: dict[bytes, int] = {}
             return [numbers.setdefault(key, len(numbers)) for key, _ in rows], [extra for _, extra in rows]
 
@@ -231,6 +231,7 @@ class ControlGroup:
         return self.share([value] if first else [], lambda rows: [v for row in rows for v in row]), which, extras
 
     def _round(self, value: V, combine: Callable[[list[V]], T], error: Exception | None) -> T:
+        """Sends the values and errors up the tree, and rank 0's result or the first error down."""
         failures = {} if error is None else {self.rank: explain(error)}
         parent, children = tree_neighbours(range(self.size), self.rank)
         packed: dict[int, bytes] = {}
@@ -268,7 +269,7 @@ class ControlGroup:
     def send(self, value: object, peer: int, tag: int = 0) -> None:
         data = pickle.dumps(value)
         data = _LENGTH.pack(len(data)) + data
-        with delivering():
+        with self._waiting():
             for part in (data[:_ENVELOPE].ljust(_ENVELOPE, b"\0"), data[_ENVELOPE:]):
                 if part:
                     tensor = torch.frombuffer(bytearray(part), dtype=torch.uint8)
@@ -282,9 +283,14 @@ class ControlGroup:
 
     def _receive(self, count: int, peer: int, tag: int) -> bytes:
         tensor = torch.empty(count, dtype=torch.uint8, device="cpu")
-        with delivering():
+        with self._waiting():
             self.group.recv([tensor], peer, tag).wait(self.patience)
         return bytes(byte_view(tensor))
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        with delivering(), self._heartbeat.waiting() if self._heartbeat else contextlib.nullcontext():
+            yield
 
 
 def tree_neighbours(members: Sequence[int], rank: int) -> tuple[int | None, Sequence[int]]:

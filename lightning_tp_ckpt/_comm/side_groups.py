@@ -1,8 +1,10 @@
 """The gloo groups that carry small messages, and the heartbeat that tells a busy rank from a dead one."""
 
 import contextlib
+import math
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Literal
 
@@ -50,15 +52,26 @@ class Heartbeat:
     While it runs, a rank can wait for the others without a limit of its own, however long they compute or download.
     If a peer dies, freezes or is cut off, its beat is missed after `silence`, and the group is severed.
     `first_silence` applies to the first beat, since the peers start their heartbeats when they get there.
+    The group is also severed if this rank is still `waiting` for a message long after a peer has stopped.
     """
 
     def __init__(
         self, group: ProcessGroup, peers: Sequence[int], tag: int, silence: timedelta, first_silence: timedelta
     ) -> None:
         self._group, self._peers, self._tag, self._silence = group, peers, tag, silence
+        self._waiters: set[int] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(first_silence,), daemon=True)
         self._thread.start()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Surrounds a wait for a peer."""
+        self._waiters.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._waiters.discard(threading.get_ident())
 
     def stop(self) -> None:
         """Every rank calls it at the same point of the conversation."""
@@ -67,15 +80,15 @@ class Heartbeat:
 
     def _run(self, within: timedelta) -> None:
         pause = min(self._silence.total_seconds() / 4, _LONGEST_PAUSE_SECONDS)
-        peers = list(self._peers)
-        try:
-            while peers := self._exchange(peers, within):
-                within = self._silence
+        peers, left_behind_at = list(self._peers), math.inf
+        with contextlib.suppress(RuntimeError):
+            while not (self._waiters and time.monotonic() > left_behind_at):
+                peers, within = self._exchange(peers, within), self._silence
+                if self._stopping.is_set() and not peers:
+                    return
+                if len(peers) < len(self._peers):
+                    left_behind_at = min(left_behind_at, time.monotonic() + self._silence.total_seconds())
                 self._stopping.wait(pause)
-            if self._stopping.wait(self._silence.total_seconds()):  # or else the peers have left this rank behind
-                return
-        except RuntimeError:
-            pass
         sever(self._group, self._peers)
 
     def _exchange(self, peers: list[int], within: timedelta) -> list[int]:

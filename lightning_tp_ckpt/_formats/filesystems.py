@@ -55,17 +55,21 @@ def is_link(filesystem: AbstractFileSystem, path: str) -> bool:
 
 def retried(request: Callable[[], T]) -> T:
     """Makes a request that changes nothing, again if it fails in a way that may pass, such as HTTP 503 or a reset."""
-    for pause in _RETRY_PAUSES:
+    pauses = iter(_RETRY_PAUSES)
+    while True:
         try:
             return request()
         except Exception as error:
             if not _is_transient(error):
                 raise
+            if (pause := next(pauses, None)) is None:
+                if isinstance(error, FileNotFoundError):  # nobody may conclude that the file is missing
+                    raise OSError(f"the server keeps failing: {error.__cause__}") from error
+                raise
             log.debug(f"Trying again in {pause} s after {error!r}")
         note_progress()
         time.sleep(pause)
         note_progress()
-    return request()
 
 
 def _is_transient(error: BaseException | None) -> bool:
@@ -90,9 +94,7 @@ def file_type(filesystem: AbstractFileSystem, path: str) -> Literal["file", "dir
     filesystem.invalidate_cache()
     try:
         return "directory" if retried(lambda: filesystem.info(path))["type"] == "directory" else "file"
-    except (FileNotFoundError, NotADirectoryError) as error:
-        if _is_transient(error):
-            raise OSError(f"the server did not answer ({error.__cause__})") from error
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 
@@ -109,17 +111,14 @@ def listing(filesystem: AbstractFileSystem, folder: str) -> list[str]:
         if is_local(filesystem):
             return os.listdir(folder)
         paths = retried(lambda: filesystem.ls(folder, detail=False))
-    except (FileNotFoundError, NotADirectoryError) as error:
-        if _is_transient(error):
-            raise
+    except (FileNotFoundError, NotADirectoryError):
         return []
     return [posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != folder]
 
 
 def read_small(filesystem: AbstractFileSystem, path: str) -> bytes:
     note_progress()
-    with retried(lambda: filesystem.open(path, "rb")) as stream:
-        return stream.read()
+    return retried(lambda: filesystem.cat_file(path, start=0, end=filesystem.size(path)))
 
 
 def remove(filesystem: AbstractFileSystem, path: str, order: Callable[[str], int] = lambda _: 0) -> None:

@@ -15,6 +15,7 @@ from datetime import datetime, timedelta
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_tp_ckpt._base.logs import log
@@ -47,16 +48,17 @@ def _choose(
     trainer: pl.Trainer,
     io_timeout: timedelta,
     by_default: Callable[..., str | None],
-    function: str,
+    function: TrainerFn,
     asked: object,
-    **arguments: bool,
+    model_provided: bool,
+    model_connected: bool,
 ) -> str | None:
     on_exception = [c.ckpt_path for c in trainer.checkpoint_callbacks if isinstance(c, OnExceptionCheckpoint)]
-    if asked is None and on_exception and function == "fit":
+    if asked is None and on_exception and function == TrainerFn.FITTING:
         requeued = SLURMEnvironment.detect() and trainer._checkpoint_connector._hpc_resume_path is not None
         asked = "hpc" if requeued else "last"
     if asked != "last":
-        return by_default(function, asked, **arguments)
+        return by_default(function, asked, model_provided, model_connected)
     folders = {c: str(c._ModelCheckpoint__resolve_ckpt_dir(trainer)) for c in model_checkpoints(trainer)}  # type: ignore[attr-defined]
 
     def newest() -> str | None:

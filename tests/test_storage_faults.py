@@ -1,0 +1,228 @@
+"""No sequence of kills or storage faults loses the last good checkpoint."""
+
+import itertools
+import logging
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import fsspec
+import lightning as L
+import pytest
+import torch
+from faults import FAULTS, Bucket, killed
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
+from models import SelfSharding, fit
+from ranks import alone, run
+
+from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint, save_checkpoint
+from lightning_tp_ckpt._formats import commit
+from lightning_tp_ckpt._lightning.checkpoint_search import finding_checkpoints
+
+STORAGES = ["disk", "no exchange", "store"]
+NAMES = {"torch": "last.ckpt", "safetensors": "a.safetensors", "huggingface": "export", "sharded": "last.ckpt"}
+
+
+class Numbered(L.LightningModule):
+    """Every value in its checkpoint is its number, so a mixture of two saves shows."""
+
+    def __init__(self, number=0):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.full((3,), float(number))) for _ in range(2))
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["epoch"] = int(self.a[0])
+
+
+class Site:
+    """A folder on one kind of storage. Make it in a forked process."""
+
+    def __init__(self, storage, folder="run[1]"):
+        logging.disable(logging.WARNING)
+        self.root = Path("site").absolute()
+        self.root.mkdir()
+        self.url = f"bucket://{folder}" if storage == "store" else f"{self.root}/{folder}"
+        Bucket.root = str(self.root)
+        if storage != "store":
+            FAULTS.watch_disk(str(self.root))
+        if storage == "no exchange":
+            commit._exchange = lambda *_: False
+        settings = {"accelerator": "cpu", "devices": 1, "logger": False, "default_root_dir": self.url}
+        strategy = TensorParallelStrategy(save_distributed_checkpoint=True)
+        self.trainer = L.Trainer(strategy=strategy, callbacks=[ModelCheckpoint(self.url)], **settings)
+
+    def save(self, format, name, number):
+        if format == "sharded":
+            self.trainer.strategy.connect(Numbered(number))
+            self.trainer.save_checkpoint(f"{self.url}/{name}")
+        else:
+            save_checkpoint(f"{self.url}/{name}", Numbered(number), format=format, epoch=number)
+
+    def load(self, name):
+        report = load_checkpoint(f"{self.url}/{name}", model := Numbered())
+        (number,) = set(torch.cat([model.a, model.b]).tolist())
+        assert not name.endswith(".ckpt") or report.epoch == number
+        return number
+
+    def find(self, word):
+        with finding_checkpoints(self.trainer):
+            return self.trainer._checkpoint_connector._parse_ckpt_path(TrainerFn.FITTING, word, True, True)
+
+    def files(self):
+        return sorted(str(path.relative_to(self.root)) for path in self.root.rglob("*") if path.is_file())
+
+    def keep(self, states):
+        """Copies the files aside, unless `states` has the same ones but for their random tags."""
+        key = tuple(sorted(re.sub("[0-9a-f]{8}", "", name) for name in self.files()))
+        if key not in states:
+            states[key] = shutil.copytree(self.root, f"{self.root}-kept/{id(states)}.{len(states)}")
+
+    def restore(self, state):
+        shutil.rmtree(self.root)
+        shutil.copytree(state, self.root)
+
+    def strike(self, kind, count, save):
+        """Returns whether the fault came before the save ended, and the error if there was one."""
+
+        def attempt():
+            with FAULTS.at(kind, count):
+                save()
+
+        if kind == "kill":
+            return killed(attempt), "killed"
+        try:
+            attempt()
+        except CheckpointError as error:
+            return True, str(error)
+        return FAULTS.struck, None
+
+    def sweep(self, format, name, number, kinds, states):
+        """From each state, a fault of each kind at each operation of one save. Returns the states that result."""
+        results = {}
+        for state in states.values():
+            self.restore(state)
+            old = self.load(name)
+            for kind in kinds:
+                for count in itertools.count():
+                    self.restore(state)
+                    struck, error = self.strike(kind, count, lambda: self.save(format, name, number))
+                    allowed = [number] if not (struck and error) else [old] if "unchanged" in error else [old, number]
+                    assert self.load(name) in allowed, (kind, count, error, self.files())
+                    assert name != "last.ckpt" or self.find("last") == f"{self.url}/{name}", (kind, count)
+                    self.keep(results)
+                    if not struck:
+                        assert count > 2
+                        break
+        return results
+
+    def check_next_save(self, format, name, states):
+        for state in states.values():
+            self.restore(state)
+            self.save(format, name, 9)
+            assert self.load(name) == 9 and not [file for file in self.files() if ".tmp" in file]
+
+
+def faults_twice(storage, formats, first_kinds, second_kinds, only_worst):
+    site, name, start = Site(storage), NAMES[formats[0]], {}
+    site.save(formats[0], name, 1)
+    site.keep(start)
+    states = site.sweep(formats[-1], name, 2, first_kinds, start)
+    site.check_next_save(formats[-1], name, states)
+    if only_worst:  # those in which the backup is the only whole copy
+        whole = re.compile(r"(/|%2F)last.ckpt(/|%2F).metadata")
+        states = dict([(key, state) for key, state in states.items() if not any(map(whole.search, key))][-1:])
+        assert bool(states) == (storage != "disk")
+    site.check_next_save(formats[0], name, site.sweep(formats[0], name, 3, second_kinds, states))
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_fault_at_each_step_of_a_sharded_save_and_a_kill_in_the_next(storage):
+    alone(lambda: faults_twice(storage, ["sharded"], ["outage"], ["kill"], only_worst=True), deadline=400)
+
+
+@pytest.mark.parametrize(("storage", "format"), [("store", "torch"), ("store", "huggingface"), ("disk", "huggingface")])
+def test_a_fault_at_each_step_of_a_save(storage, format):
+    alone(lambda: faults_twice(storage, [format], ["late"], [], only_worst=False), deadline=400)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("formats", [*NAMES, "torch sharded", "sharded torch"])
+def test_two_faults_at_any_two_steps(storage, formats):
+    kinds = ["kill", "fail", "outage", "late"][: 4 if storage == "store" else 3]
+    alone(lambda: faults_twice(storage, formats.split(), kinds, ["kill", "fail"], only_worst=False), deadline=3500)
+
+
+@pytest.mark.parametrize("storage", ["disk", "store"])
+def test_an_interrupted_requeue_save_leaves_slurms_numbering_alone(storage):
+    def main():
+        site, start = Site(storage), {}
+        site.save("sharded", "hpc_ckpt_1.ckpt", 1)
+        site.keep(start)
+        for count in itertools.count():
+            site.restore(*start.values())
+            struck, _ = site.strike("outage", count, lambda: site.save("sharded", "hpc_ckpt_2.ckpt", 2))
+            name = os.path.basename(site.find("hpc"))
+            assert name == f"hpc_ckpt_{site.load(name):.0f}.ckpt"
+            assert re.search(r"/hpc_ckpt_[23].ckpt", site.trainer._checkpoint_connector.hpc_save_path(site.url))
+            if not struck:
+                return name
+
+    assert alone(main, deadline=400) == "hpc_ckpt_2.ckpt"
+
+
+def test_the_backup_that_the_first_release_left_after_a_kill_is_loaded_and_kept():
+    def main():
+        site, start = Site("no exchange"), {}
+        site.save("sharded", "last.ckpt", 1)
+        shutil.copytree(f"{site.url}/last.ckpt", f"{site.url}/.last.ckpt.0123abcd.tmp.old")
+        os.remove(f"{site.url}/last.ckpt/__0_0.distcp")  # it removed a folder in a store in any order
+        site.keep(start)
+        shutil.rmtree(f"{site.url}/last.ckpt")
+        site.keep(start)
+        site.check_next_save("sharded", "last.ckpt", site.sweep("sharded", "last.ckpt", 2, ["fail"], start))
+
+    alone(main, deadline=400)
+
+
+def test_wildcards_in_a_name_are_ordinary_characters():
+    def main():
+        site = Site("store")
+        site.url = "memory://run[1]"
+        names = {
+            "loss[val]=1.ckpt": "torch",
+            "loss*.ckpt": "sharded",
+            "export?": "huggingface",
+            "lossv=1.ckpt": "torch",
+        }
+        for turn in (0, 10):
+            for number, (name, format) in enumerate(names.items()):
+                site.save(format, name, turn + number)
+        site.trainer.strategy.remove_checkpoint(f"{site.url}/loss*.ckpt")
+        del names["loss*.ckpt"]
+        assert sorted(map(os.path.basename, fsspec.filesystem("memory").ls("run[1]", detail=False))) == sorted(names)
+        return [site.load(name) for name in names]
+
+    assert alone(main) == [10, 12, 13]
+
+
+def test_a_linked_last_checkpoint_never_dangles():
+    def main(_):
+        seen = []
+
+        def audit(event, _):
+            if event in ("os.remove", "os.rename", "os.symlink"):
+                seen.append(os.path.exists("run/last.ckpt"))
+
+        sys.addaudithook(audit)
+        keep = ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_last="link")
+        fit(SelfSharding(), callbacks=[keep], max_steps=3)
+        return seen
+
+    (seen,) = run(1, main)
+    assert seen == sorted(seen) and seen.count(True) > 5
+    assert sorted(os.listdir("run")) == ["last.ckpt", "step=3.ckpt"] and os.readlink("run/last.ckpt") == "step=3.ckpt"
