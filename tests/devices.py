@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import traceback
 import warnings
 from pathlib import Path
@@ -10,11 +11,10 @@ from unittest import mock
 import torch
 from lightning.fabric.accelerators import CUDAAccelerator as FabricAccelerator
 from lightning.pytorch.accelerators import CUDAAccelerator
-from simulated_cuda import DEVICE_NAME
 
 
 def is_simulated():
-    return torch.cuda.get_device_name() == DEVICE_NAME
+    return "simulated_cuda.runtime" in sys.modules
 
 
 def prepare_rank(rank, local_rank, world, hosts, scratch):

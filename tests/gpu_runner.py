@@ -41,10 +41,13 @@ class GpuTest(pytest.Item):
             self.add_report_section("call", title.removeprefix("Captured ").removesuffix(" call"), content)
         if outcome == "xfailed":
             pytest.xfail(text)
-        if outcome == "skipped" and os.environ.get("CI") != "true":
+        if outcome == "skipped" and (self._client.has_card or os.environ.get("CI") != "true"):
             pytest.skip(text)
         if outcome != "passed":
-            pytest.fail(f"CI=true allows no gpu test to skip: {text}" if outcome == "skipped" else text, pytrace=False)
+            pytest.fail(
+                f"CI=true allows no test to skip on the simulator: {text}" if outcome == "skipped" else text,
+                pytrace=False,
+            )
 
 
 class Client:
@@ -55,13 +58,13 @@ class Client:
         config.add_cleanup(self.close)
 
     @functools.cached_property
-    def _has_card(self):
+    def has_card(self):
         import torch
 
         return torch.cuda.is_available()
 
     def run(self, test):
-        if not self._has_card and (obstacle := simulated_cuda.shim.obstacle()):
+        if not self.has_card and (obstacle := simulated_cuda.shim.obstacle()):
             return "skipped", f"there is no CUDA device, and {obstacle}", []
         if self._process is None:
             self._start()
@@ -78,7 +81,7 @@ class Client:
     def _start(self):
         self._connection, theirs = multiprocessing.Pipe()
         folder = self._config._tmp_path_factory.mktemp("gpu")
-        command = [sys.executable, __file__, str(theirs.fileno()), "cards" if self._has_card else "simulator"]
+        command = [sys.executable, __file__, str(theirs.fileno()), "cards" if self.has_card else "simulator"]
         command += [f"--basetemp={folder}", f"--tb={self._config.option.tbstyle}", "-p", "no:cacheprovider"]
         command += ["-qq", "-m", "gpu"]  # the client has chosen among the other marks
         variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
