@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import lightning as L
 import llama
@@ -15,7 +14,7 @@ import loaders
 import torch
 import torch.distributed as dist
 from harness import Meter, Sample, evict, in_turns, launch
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from llama import Llama, Size
 from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -33,11 +32,13 @@ class Settings:
     repeats: int
     device: str
     tiny: bool
+    degrees: tuple[int, ...] = (2, 4)
+    """The tensor-parallel sizes. A case that runs at one size takes the first."""
 
     def size(self, size: Size) -> Size:
         return Size(min(size.layers, 2), 128, 256, 256) if self.tiny else size
 
-    def write(self, name: str, make: Callable[[], Any], save: Any = torch.save) -> str:
+    def write(self, name: str, make: Callable[[], object], save: Callable[..., None] = torch.save) -> str:
         """In a process of its own, so that the ranks do not inherit the memory."""
         os.makedirs(os.path.dirname(path := f"{self.folder}/{name}"), exist_ok=True)
         launch(1, lambda: save(make(), path))
@@ -48,12 +49,14 @@ class Settings:
         shape = (replicas, dist.get_world_size() // replicas)
         return Llama(size).shard(init_device_mesh(self.device, shape, mesh_dim_names=("data", "tensor"))["tensor"])
 
-    def trainer(self, strategy: Any, **kwargs: Any) -> L.Trainer:
+    def trainer(self, strategy: Strategy, **kwargs: object) -> L.Trainer:
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         return L.Trainer(accelerator=self.device, devices=dist.get_world_size(), strategy=strategy, **quiet, **kwargs)
 
 
-def checked(model: Llama, load: Callable[..., object], *args: Any, before: Any = None) -> Callable[[], Sample]:
+def checked(
+    model: Llama, load: Callable[..., object], *args: object, before: Callable[[], None] | None = None
+) -> Callable[[], Sample]:
     def contender() -> Sample:
         model.wipe()
         if before is not None:
@@ -65,7 +68,7 @@ def checked(model: Llama, load: Callable[..., object], *args: Any, before: Any =
     return contender
 
 
-def ours(model: Llama, path: str, read_from: Any = "rank0") -> None:
+def ours(model: Llama, path: str, read_from: str = "rank0") -> None:
     load_checkpoint(path, model, read_from=read_from)
 
 
@@ -103,7 +106,7 @@ def weights(settings: Settings) -> Iterator[Table]:
         return in_turns({OURS: load, "plain read": read}, settings.repeats)
 
     for title, case in (("Weights", warm), ('Weights, read_from="all"', everyone), ("Weights, cold cache", cold)):
-        for degree in (2, 4):
+        for degree in settings.degrees:
             yield f"{title}, TP={degree}", os.path.getsize(path), launch(degree, case, settings.device)
 
 
@@ -121,7 +124,7 @@ class _Resume(L.Callback):
         trainer.should_stop = True
 
 
-def _resumed(settings: Settings, size: Size, path: str, strategy: Any) -> tuple[L.Trainer, Sample]:
+def _resumed(settings: Settings, size: Size, path: str, strategy: Strategy) -> tuple[L.Trainer, Sample]:
     model = Llama(size)
     trainer = settings.trainer(strategy, callbacks=[timer := _Resume(model)], max_epochs=1)
     trainer.fit(model, torch.utils.data.DataLoader(torch.zeros(1, 8).long()), ckpt_path=path)
@@ -140,12 +143,12 @@ _FULL = Size(4)
 
 
 def resume(settings: Settings) -> Iterator[Table]:
-    for degree in (2, 4):
+    for degree in settings.degrees:
         yield _resume_table(settings, _FULL, degree, "Resume through a Trainer")
 
 
 def small(settings: Settings) -> Iterator[Table]:
-    yield _resume_table(settings, Size(200, 256, 704, 1024), 2, "Resume of 1,802 small parameters")
+    yield _resume_table(settings, Size(200, 256, 704, 1024), settings.degrees[0], "Resume of 1,802 small parameters")
 
 
 def scale(settings: Settings) -> Iterator[Table]:
@@ -161,11 +164,17 @@ def scale(settings: Settings) -> Iterator[Table]:
         os.remove(path)
 
 
+def _tensors_in(path: str) -> dict[object, torch.Tensor]:
+    checkpoint = torch.load(path, map_location="cpu", mmap=True)
+    states = checkpoint["optimizer_states"][0]["state"].items()
+    return checkpoint["state_dict"] | {(n, key): value for n, state in states for key, value in state.items()}
+
+
 def save(settings: Settings) -> Iterator[Table]:
     size = settings.size(_FULL)
     source, target = settings.write("full.ckpt", partial(llama.full_checkpoint, size)), f"{settings.folder}/out.ckpt"
 
-    def saved_by(strategy: Callable[[], Any], until_on_disk: bool = True) -> Sample:
+    def saved_by(strategy: Callable[[], Strategy], until_on_disk: bool = True) -> Sample:
         samples = []
 
         def write(trainer: L.Trainer) -> None:
@@ -175,16 +184,15 @@ def save(settings: Settings) -> Iterator[Table]:
                     os.fsync(file.fileno())
 
         class Save(L.Callback):
-            def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
+            def on_train_start(self, trainer: L.Trainer, _: Llama) -> None:
                 samples.append(Meter().measure(partial(write, trainer)))
                 trainer.should_stop = True
 
         trainer = settings.trainer(strategy(), callbacks=[Save()], max_epochs=1)
         trainer.fit(Llama(size), torch.utils.data.DataLoader(torch.zeros(1, 8).long()), ckpt_path=source)
         if trainer.is_global_zero:
-            expected, found = (torch.load(path, mmap=True) for path in (source, target))
-            for part in (lambda c: c["state_dict"], lambda c: c["optimizer_states"][0]["state"]):
-                torch.testing.assert_close(part(found), part(expected), atol=0, rtol=0)
+            expected, found = _tensors_in(source), _tensors_in(target)
+            assert found.keys() == expected.keys() and all(torch.equal(found[key], expected[key]) for key in expected)
         return cleared(samples[0])
 
     def cleared(sample: Sample) -> Sample:
@@ -201,14 +209,14 @@ def save(settings: Settings) -> Iterator[Table]:
         ),
         "stall with async_save": partial(saved_by, partial(TensorParallelStrategy, async_save=True), False),
     }
-    samples = launch(2, partial(in_turns, contenders, settings.repeats), settings.device)
-    yield "Save through a Trainer, TP=2", os.path.getsize(source), samples
+    samples = launch(degree := settings.degrees[0], partial(in_turns, contenders, settings.repeats), settings.device)
+    yield f"Save through a Trainer, TP={degree}", os.path.getsize(source), samples
 
 
 def step(settings: Settings) -> Iterator[Table]:
     size = settings.size(Size(2, 512, 1408, 2048))
 
-    def train(strategy: Any) -> Sample:
+    def train(strategy: Callable[[], Strategy]) -> Sample:
         marks: list[float] = []
         clock = type("Clock", (L.Callback,), {"on_train_batch_end": lambda *_: marks.append(time.perf_counter())})
         data = torch.randint(size.vocab, (4 * 8, 128), generator=torch.Generator().manual_seed(0))
@@ -217,4 +225,7 @@ def step(settings: Settings) -> Iterator[Table]:
         return Sample(statistics.median(b - a for a, b in itertools.pairwise(marks[1:])), 0, 0)
 
     contenders = {OURS: partial(train, TensorParallelStrategy), STOCK: partial(train, ModelParallelStrategy)}
-    yield "One training step, TP=2", 0, launch(2, partial(in_turns, contenders, 4 * settings.repeats), settings.device)
+    samples = launch(
+        degree := settings.degrees[0], partial(in_turns, contenders, 4 * settings.repeats), settings.device
+    )
+    yield f"One training step, TP={degree}", 0, samples

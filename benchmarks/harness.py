@@ -14,13 +14,17 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from cards import share_cards
 from lightning.pytorch.utilities import rank_zero_only
 
 MIB = 2**20
+
+T = TypeVar("T")
+Enter = Callable[[int], None] | None
 
 
 @dataclass
@@ -69,7 +73,7 @@ class Meter:
         _barrier()
         seconds, sent = time.perf_counter() - self._started, _transmitted() - self._sent
         peak = _memory("VmHWM")
-        extras: list[Any] = [None] * dist.get_world_size()
+        extras = [0.0] * dist.get_world_size()
         dist.all_gather_object(extras, peak - self._resting - gained() / MIB)
         return Sample(seconds, max(0.0, *extras), sent)
 
@@ -103,7 +107,7 @@ def evict(path: str) -> None:
     os.close(descriptor)
 
 
-def _rank_main(rank: int, world: int, function: Any, scratch: str, device: str, enter: Any) -> None:
+def _rank_main(rank: int, world: int, function: Callable[[], object], scratch: str, device: str, enter: Enter) -> None:
     try:
         os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
         if enter is not None:
@@ -113,11 +117,11 @@ def _rank_main(rank: int, world: int, function: Any, scratch: str, device: str, 
         for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.ERROR)
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // world))
-        backend = "gloo"
+        backend, card, store = "gloo", None, dist.FileStore(f"{scratch}/store", world)
         if device == "cuda":
-            torch.cuda.set_device(rank % torch.cuda.device_count())
-            backend = "nccl" if world <= torch.cuda.device_count() else "gloo"
-        dist.init_process_group(backend, store=dist.FileStore(f"{scratch}/store", world), rank=rank, world_size=world)
+            backend, card = "nccl", share_cards(rank, world)
+            torch.cuda.set_device(card)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world, device_id=card)
         Path(f"{scratch}/{rank}").write_bytes(pickle.dumps(function()))
         dist.barrier()
         os._exit(0)
@@ -126,7 +130,7 @@ def _rank_main(rank: int, world: int, function: Any, scratch: str, device: str, 
         os._exit(1)
 
 
-def launch(world: int, function: Callable[[], Any], device: str = "cpu", enter: Any = None) -> Any:
+def launch(world: int, function: Callable[[], T], device: str = "cpu", enter: Enter = None) -> T:
     """Returns rank 0's result. `enter(rank)` runs first in each process."""
     with tempfile.TemporaryDirectory() as scratch:
         context = multiprocessing.get_context("fork")

@@ -81,10 +81,11 @@ def own(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def values(name: str, shape: torch.Size) -> Tensor:
+def values(name: str, shape: torch.Size, device: torch.device | str = "cpu") -> Tensor:
     """Random bits of small positive bf16 numbers: a row pattern XOR a column pattern, so it is quick to make again."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     rows, columns = (torch.randint(2**12, (n,), generator=generator, dtype=torch.int16) for n in (shape[0], shape[-1]))
+    rows, columns = rows.to(device), columns.to(device)
     return ((rows[:, None] ^ columns if len(shape) == 2 else rows) | 0x2000).view(torch.bfloat16)
 
 
@@ -109,8 +110,8 @@ def check(model: Llama, optimizer: torch.optim.Optimizer | None = None) -> None:
         if optimizer is not None:
             tensors |= {f"{key} {name}": optimizer.state[parameter][key] for key in ("exp_avg", "exp_avg_sq")}
         for label, tensor in tensors.items():
-            expected = values(label, parameter.shape)
+            expected = values(label, parameter.shape, parameter.device)
             if isinstance(tensor, DTensor):
                 mesh = tensor.device_mesh
                 expected = expected.chunk(mesh.size(), tensor.placements[0].dim)[mesh.get_local_rank()]
-            assert torch.equal(own(tensor).cpu(), expected), f"{label} has the wrong values"
+            assert torch.equal(own(tensor), expected), f"{label} has the wrong values"

@@ -9,34 +9,17 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from lightning.fabric.accelerators import CUDAAccelerator as FabricAccelerator
-from lightning.pytorch.accelerators import CUDAAccelerator
+from cards import share_cards
 
 
 def is_simulated():
     return "simulated_cuda.runtime" in sys.modules
 
 
-def prepare_rank(rank, local_rank, world, hosts, scratch):
+def prepare_rank(rank, world, hosts, scratch):
     """Call it in a new process, before NCCL starts. Returns the rank's device."""
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=f"{scratch}/nccl{rank}.log")
-    return share_cards(rank, local_rank, world, hosts)
-
-
-def share_cards(rank, local_rank, world, hosts=1):
-    """Lets any number of ranks run on this machine's cards. Returns the rank's device.
-
-    NCCL refuses two ranks of one host on one card. So where two would meet, each rank tells NCCL that it is a host of
-    its own, and they talk through sockets.
-    """
-    cards = torch.cuda.device_count()
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    if world > cards or hosts > 1:
-        os.environ["NCCL_HOSTID"] = f"rank{rank}"
-    if world // hosts > cards:
-        for accelerator in (CUDAAccelerator, FabricAccelerator):
-            accelerator.parse_devices = staticmethod(lambda count: [index % cards for index in range(count)])
-    return torch.device("cuda", local_rank % cards)
+    return share_cards(rank, world, hosts)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,8 @@ def free_port():
 @contextlib.contextmanager
 def started(*command, cwd=None, **variables):
     """Yields a function that waits for the program, checks its exit code and returns its output."""
-    paths = [str(ROOT / "tests"), str(ROOT / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(ROOT / folder) for folder in ("tests", "examples", "benchmarks")]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"CUDA_VISIBLE_DEVICES": ""} | variables
     with tempfile.TemporaryFile() as log:

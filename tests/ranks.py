@@ -35,7 +35,7 @@ def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
     try:
         options = {"store": dist.FileStore(f"{scratch}/store", world), "timeout": timedelta(seconds=timeout)}
         if backend == "nccl":
-            device = devices.prepare_rank(rank, rank % per_host, world, hosts, scratch)
+            device = devices.prepare_rank(rank, world, hosts, scratch)
             if bind:
                 torch.cuda.set_device(device)
                 options["device_id"] = device

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 import plan_405b
+import pytest
+from devices import is_simulated
 from programs import ROOT, python
 
 
@@ -13,6 +15,15 @@ def test_the_benchmark_at_toy_size():
     assert output.count("| lightning_tp_ckpt |") == output.count("###") == 12
     assert float(re.search(r"rank 0 sends ([\d.]+) files", output)[1]) <= 1.05
     assert Path("chart.png").stat().st_size
+
+
+@pytest.mark.gpu
+def test_the_gpu_benchmark_checks_values_on_the_simulator_and_prints_no_figure():
+    if not is_simulated():
+        pytest.skip("on cards it is the benchmark that runs the tests")
+    output = python(ROOT / "benchmarks/on_gpu.py", "--no-tests", "--cases", "weights", "save", deadline=500)
+    assert "On the CUDA simulator" in output and output.count("| lightning_tp_ckpt | ok |") == 3
+    assert not re.search(r"\| [\d.]+ \||%", output)
 
 
 def test_among_1024_ranks_the_reader_sends_a_405b_model_once():

@@ -17,7 +17,7 @@ from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._comm.packing import BucketMemory
 from lightning_tp_ckpt._comm.planner import Job, Planner, ShardMap
 from lightning_tp_ckpt._comm.snapshot import PinnedPool, Snapshot
-from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning, wire_device
+from lightning_tp_ckpt._comm.staging import StagingBuffer, tune, wire_device
 from lightning_tp_ckpt._comm.transport import Gather, Scatter, Transfer
 from lightning_tp_ckpt._sharding.layout import layout_for
 
@@ -39,7 +39,8 @@ def transfer(kind, shares, **io):
             layout, _ = layout_for((12, 12), (WORLD,), [Replicate() if dim is None else Shard(dim)])
             jobs.append(Job(ShardMap(layout, [(rank, () if dim is None else (rank,)) for rank in range(WORLD)]), 4))
         device = wire_device(True, shares)
-        tuning = Tuning(1200, buffers=3, threads=1 if kind is Gather else 2, lead=0 if device.type == "cuda" else 4)
+        tuning = tune(2**20, distant=False, device=device, ordered=kind is Gather, loading=kind is Scatter)
+        tuning = tuning._replace(bucket_bytes=1200, buffers=3)
         buckets = Planner(control.rank, 0, control.hosts, tuning.bucket_bytes, gathering=kind is Gather).plan(jobs)
         moving = kind(control, range(WORLD), buckets, shares, [torch.float32] * len(jobs), device, tuning, **io)
         moving.prepare([])
@@ -105,12 +106,14 @@ def test_without_any_one_wait_the_simulator_shows_wrong_values(owner, wait, chec
     if not is_simulated():
         pytest.skip("a card may win the race")
 
-    def main(rank):
-        torch.cuda.set_device(rank)
-        with mock.patch.object(owner, wait, lambda *_: None):
-            return check(rank)
+    def is_right(most_delay):
+        with (
+            mock.patch.object(owner, wait, lambda *_: None),
+            mock.patch("simulated_cuda.streams.MOST_DELAY", most_delay),
+        ):
+            return all(run(WORLD, lambda rank: torch.cuda.set_device(rank) or check(rank), backend="nccl", bind=False))
 
-    assert not all(run(WORLD, main, backend="nccl", bind=False))
+    assert not all(map(is_right, (0.01, 0.05, 0.25)))  # a busy host needs later streams to get ahead of them
 
 
 def out_of_memory_at(owner, name, calls):

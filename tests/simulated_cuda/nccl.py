@@ -49,7 +49,9 @@ class Nccl(dist.ProcessGroup):
     def __init__(self, store, rank, size, options):
         super().__init__(rank, size)
         self.options = options
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        own = dist.ProcessGroupGloo._Options()
+        own._timeout, own._devices = options._timeout, [dist.ProcessGroupGloo.create_device(interface="lo")]
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, own)
         self._device, self._streams, self._connections = self.bound_to, {}, set()
 
     # What torch.distributed asks of a group
