@@ -88,8 +88,18 @@ def _written_arguments(op):
     return [(at, a.name) for at, a in enumerate(op._schema.arguments) if a.alias_info and a.alias_info.is_write]
 
 
+@functools.cache
+def _strictly_tensors(op):
+    """The positions at which the dispatcher may hand over a Python number that the operator would not take back."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    return [at for at, argument in enumerate(op._schema.arguments) if isinstance(argument.type, torch.TensorType)]
+
+
 def run_on_host(op, *args, **kwargs):
     """Waits for its own stream alone, so it sees whatever another stream has or has not yet done."""
+    numbers = [at for at in _strictly_tensors(op) if at < len(args) and isinstance(args[at], int | float)]
+    args = [torch.tensor(value, device=_CPU) if at in numbers else value for at, value in enumerate(args)]
     tensors = list(_tensors_in((*args, *kwargs.values())))
     written = list(_tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)))
     device = _device_of(op, tensors, written, kwargs.get("device"))

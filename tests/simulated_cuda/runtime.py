@@ -21,6 +21,10 @@ class DeviceGuard:
         _library.set_device(self._before)
 
 
+def set_device(device):
+    _library.set_device(streams.index_of(device))
+
+
 def _returning(value):
     return lambda *_, **__: value
 
@@ -37,7 +41,7 @@ def install():
         "get_device_capability": _returning((7, 0)),
         "device_count": _library.device_count,
         "current_device": _library.get_device,
-        "set_device": lambda device: _library.set_device(streams.index_of(device)),
+        "set_device": set_device,
         "device": DeviceGuard,
         "_sleep": streams.sleep,
     }
