@@ -2,13 +2,14 @@
 
 import functools
 import os
+from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from ranks import run
-from resuming import Tiny, check_every_resume, train
+from resuming import Tiny, check_every_resume, outcome, train
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -169,5 +170,21 @@ def test_any_sampler_allows_another_batch_size_and_one_warning_says_what_cannot_
         assert "may repeat or miss samples" in warning
         _, (warning,) = resumed(lambda _: DataLoader(Stream(7)), lambda _: DataLoader(Stream(5)))
         assert "does not begin with the same batch" in warning
+
+    run(1, main)
+
+
+def test_checkpoints_of_the_first_release_resume_exactly():
+    """That release saved them from `Tiny`, after its third batch. They cannot be made again."""
+
+    def main(_):
+        for name, kind in {"plain": DataLoader, "stateful": StatefulDataLoader}.items():
+            make = functools.partial(Tiny, lambda _, kind=kind: kind(range(4), 2, shuffle=True))
+            train(unbroken := make(), max_epochs=3)
+            train(
+                resumed := make(seed=9), ckpt_path=Path(__file__).parent / f"data/mid_epoch_{name}.ckpt", max_epochs=3
+            )
+            assert [step[:3] for step in resumed.steps] == [step[:3] for step in unbroken.steps[3:]]
+            torch.testing.assert_close(outcome(resumed), outcome(unbroken), atol=1e-6, rtol=0)
 
     run(1, main)

@@ -148,7 +148,6 @@ class TrainingData:
         for source in self._sources:
             source.on_hold, source.epoch_length = False, None
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self._combined, "_flattened", self._sources))
             if saved is not None:
                 stack.enter_context(randomness.set_aside(self._device))
             else:
@@ -158,6 +157,7 @@ class TrainingData:
             if saved is not None and "sources" not in saved:
                 randomness.restore(saved["epoch_random"][0] or randomness.capture(self._device), self._device)
                 self._combined._load_state_dicts(saved["loaders"])
+            stack.enter_context(replaced(self._combined, "_flattened", self._sources))
             start()
             if was_on_hold and self._combined._iterator is iterator:
                 iter(self._fetcher)
@@ -179,6 +179,9 @@ class TrainingData:
             fetcher.fetched = 0
             for _ in range(saved["fetched"]):
                 next(fetcher, None)
+        elif "sources" not in saved:
+            for source in self._sources:
+                source.current.order = None  # it has not counted the samples that are done
         ahead = len(getattr(fetcher, "batches", ()))
         fetcher.fetched = iterator._idx = saved["fetched"] + ahead
         if isinstance(iterator, _MaxSizeCycle):
