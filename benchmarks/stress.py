@@ -1,0 +1,176 @@
+"""Kills and signals training jobs at random moments, restarts them, and compares the end with an unbroken run.
+
+    python benchmarks/stress.py --count 1000 --seed 0
+
+A restart is itself the next victim, until one gets to the end. Runs with different seeds add up.
+"""
+
+import argparse
+import collections
+import gc
+import itertools
+import logging
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import lightning as L
+import stress_job
+import torch
+import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
+from stress_job import FORMATS, STORAGES, Job, Strike
+
+LAYOUTS = [(1, 2), (2, 1), (1, 2), (2, 1), (2, 2)]  # replicas and degree; four ranks cost the most, so are rarer
+SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1]
+SCONTROL = '#!/bin/sh\necho "$@" >> "$STRESS_NOTES/requeued"\n'
+
+
+class Failure(Exception):
+    pass
+
+
+def launch(job: Job, strike: Strike | None, resume: str | None, folder: Path, deadline: float) -> dict[str, str]:
+    """Plays the scheduler: it kills all ranks once one is dead, or the job is requeued. Returns the ranks' notes."""
+    notes = Path(tempfile.mkdtemp(dir=folder))
+    pids = []
+    for rank in range(job.world):
+        if not (pid := os.fork()):
+            try:
+                stress_job.note(notes, f"end{rank}", stress_job.main(rank, job, strike, resume, folder, notes))
+                stress_job.note(notes, f"cpu{rank}", time.process_time())
+            except BaseException:
+                stress_job.note(notes, f"end{rank}", f"error on rank {rank}: {traceback.format_exc()}")
+            finally:
+                time.sleep(deadline)  # a rank that left would end the others' waits, and hide a hang
+                os._exit(1)
+        pids.append(pid)
+    try:
+        end = time.monotonic() + deadline
+        while time.monotonic() < end:
+            names = os.listdir(notes)
+            is_dead = any(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) for pid in pids)
+            if is_dead or "requeued" in names or all(f"end{rank}" in names for rank in range(job.world)):
+                break
+            time.sleep(0.02)
+        else:
+            stress_job.note(notes, "hung", f"no end after {deadline} s")
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        for pid in pids:
+            os.waitpid(pid, 0)
+    return {path.name: path.read_text() for path in notes.iterdir() if path.name != "store"}
+
+
+def new_folder(parent: str) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    (folder / "storage").mkdir()
+    (folder / "scontrol").write_text(SCONTROL)
+    (folder / "scontrol").chmod(0o755)
+    return folder
+
+
+def ends_of(job: Job, notes: dict[str, str]) -> list[str]:
+    return [notes.get(f"end{rank}", "dead") for rank in range(job.world)]
+
+
+def draw_strike(job: Job, draws: random.Random, cpu_seconds: float) -> Strike:
+    """Half are aimed at storage operations, where a kill does the most harm. `cpu_seconds` is a whole run's."""
+    victims = tuple(draws.sample(range(job.world), draws.randint(1, job.world)))
+    if draws.random() < 0.5:
+        operation = draws.randint(1, 60 if job.format == "sharded" else 20)
+        return Strike(draws.choice(SIGNALS), victims, 0, None, operation)
+    return Strike(
+        draws.choice(SIGNALS), victims, draws.randrange(job.world), draws.uniform(0.001, cpu_seconds / 3), None
+    )
+
+
+def torment(
+    job: Job, unbroken: dict[str, str], draws: random.Random, limit: int, folder: Path, deadline: float
+) -> list[Strike]:
+    """Strikes one job until it ends, or `limit` times. Returns the strikes that were delivered."""
+    delivered: list[Strike] = []
+    resume, floor = "last", 0  # no restart may begin before the last save that was complete
+    while True:
+        strike = draw_strike(job, draws, float(unbroken.get("cpu0", 1))) if len(delivered) < limit else None
+        notes = launch(job, strike, resume, folder, deadline)
+        ends, story = ends_of(job, notes), f"{job}, after {delivered}, resumed from {resume!r} with {strike}"
+        sent = strike.signal if strike is not None and "struck" in notes else None
+        errors = [end for end in ends if end.startswith("error")]
+        if "hung" in notes or (errors and sent != signal.SIGKILL and "requeued" not in notes):
+            raise Failure(f"{story}: {notes.get('hung', '')} {errors[0] if errors else ends}")
+        if "began" in notes and resume == "hpc":
+            floor = min(floor, int(notes["began"]))  # from here on it writes "last" again
+        if int(notes.get("began", floor)) < floor:
+            raise Failure(f"{story}: it began at step {notes['began']}, but step {floor} had been saved")
+        floor = int(notes.get("saved", floor))
+        delivered += [strike] if sent else []
+        if all(end.startswith("weights") for end in ends) and "requeued" not in notes:
+            if ends != ends_of(job, unbroken):
+                raise Failure(f"{story}: {ends} are not the unbroken run's {ends_of(job, unbroken)}")
+            if sent is None:
+                return delivered
+        elif sent == signal.SIGTERM and len(set(ends)) == 1 and ends[0].startswith("stopped"):
+            floor = int(ends[0].split()[1])
+        elif sent != signal.SIGKILL and not (sent == signal.SIGUSR1 and "requeued" in notes):
+            raise Failure(f"{story}: the ranks ended as {ends}")
+        resume = "hpc" if "requeued" in notes else "last"
+
+
+def warm_up(folder: str) -> None:
+    """What this process has imported and cached, the forked ranks need not."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    L.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **quiet).fit(stress_job.Model(0, 1))
+    gc.freeze()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--count", type=int, default=1000, help="kills and signals to deliver")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the jobs and the strikes, but not the timing")
+    parser.add_argument("--per-job", type=int, default=20, help="the most strikes at one job")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no job after this long")
+    parser.add_argument("--deadline", type=float, default=300, help="seconds after which a start counts as hung")
+    options = parser.parse_args()
+    draws, started = random.Random(options.seed), time.monotonic()
+    kinds = list(itertools.product(FORMATS, STORAGES))
+    draws.shuffle(kinds)
+    unbroken: dict[tuple[int, int], dict[str, str]] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    total = failures = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        warm_up(scratch)
+        for kind in itertools.cycle(kinds):
+            if total + failures >= options.count or time.monotonic() - started > 60 * options.minutes:
+                break
+            job, folder = Job(*kind, *(layout := draws.choice(LAYOUTS))), new_folder(scratch)
+            if layout not in unbroken:
+                plain = Job("file", "local", *layout)
+                unbroken[layout] = launch(plain, None, None, new_folder(scratch), options.deadline)
+            try:
+                limit = min(options.per_job, options.count - total)
+                strikes = torment(job, unbroken[layout], random.Random(draws.random()), limit, folder, options.deadline)
+            except Failure as failure:
+                strikes, failures = [], failures + 1
+                print(f"FAILED: {failure}", flush=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            total += len(strikes)
+            for strike in strikes:
+                counts.update([strike.signal.name, job.format, job.storage, "DP={} TP={}".format(*layout)])
+            print(f"{total}/{options.count} after {time.monotonic() - started:.0f} s: {job}", flush=True)
+    print(f"{total} kills and signals survived, {failures} jobs failed: {dict(sorted(counts.items()))}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,170 @@
+"""One rank of the small training job that stress.py kills, signals and restarts."""
+
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+from lightning_tp_ckpt import TensorParallelStrategy
+from lightning_tp_ckpt._formats import commit
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from faults import Bucket
+
+EPOCHS, BATCHES, SAVE_EVERY = 4, 4, 2
+FORMATS = {"file": {}, "async": {"async_save": True}, "sharded": {"save_distributed_checkpoint": True}}
+STORAGES = ("local", "no exchange", "object store")
+_WRITES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"}
+
+
+@dataclass(frozen=True)
+class Job:
+    format: str
+    storage: str
+    replicas: int
+    degree: int
+
+    @property
+    def world(self) -> int:
+        return self.replicas * self.degree
+
+
+@dataclass(frozen=True)
+class Strike:
+    """Rank `sender` sends `signal` to `victims`: after so much of its CPU time, or at its n-th storage operation."""
+
+    signal: signal.Signals
+    victims: tuple[int, ...]
+    sender: int
+    cpu_seconds: float | None
+    operation: int | None
+
+
+class Model(L.LightningModule):
+    """Dropout, shuffling, a validation, an epoch hook and a plateau scheduler: any of them shows a wrong resume."""
+
+    def __init__(self, seed: int, replicas: int) -> None:
+        super().__init__()
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Dropout(0.2), nn.Linear(4, 4, bias=False))
+        self.rows = torch.randn(2 * BATCHES * replicas, 4, generator=torch.Generator().manual_seed(1))
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        return (self.net(batch) - batch).square().mean()
+
+    def validation_step(self, batch: torch.Tensor) -> None:
+        self.log("loss", self.training_step(batch) + self.current_epoch % 2, sync_dist=True)
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+    def configure_optimizers(self) -> dict[str, object]:
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, foreach=True)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "loss"}}
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self.rows, 2, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return DataLoader(self.rows, BATCHES)
+
+
+def note(folder: Path, name: str, value: object) -> None:
+    """Tells stress.py, in one step, since the process may die at any moment."""
+    (part := folder / f"{name}.{os.getpid()}.part").write_text(str(value))
+    part.rename(folder / name)
+
+
+class Striking(Checkpoint):
+    """Delivers the strike, and notes where the run began and which save is surely complete."""
+
+    def __init__(self, job: Job, strike: Strike | None, storage: Path, notes: Path) -> None:
+        self._job, self._strike, self._storage, self._notes = job, strike, storage, notes
+        self._armed, self._operations, self._previous_save = False, 0, None
+
+    def setup(self, trainer: L.Trainer, *_: object, **__: object) -> None:
+        if self._strike is None or trainer.global_rank != self._strike.sender:
+            return
+        self._armed = True
+        if self._strike.cpu_seconds is not None:
+            signal.signal(signal.SIGPROF, self._deliver)
+            signal.setitimer(signal.ITIMER_PROF, self._strike.cpu_seconds)
+        else:
+            sys.addaudithook(self._count)
+
+    def _count(self, event: str, arguments: tuple[object, ...]) -> None:
+        if self._armed and event in _WRITES and str(self._storage) in str(arguments[:2]):
+            self._operations += 1
+            if self._operations == self._strike.operation:
+                self._deliver()
+
+    def _deliver(self, *_: object) -> None:
+        if self._armed:
+            self._armed = False
+            note(self._notes, "struck", 1)
+            for rank in sorted(self._strike.victims, key=lambda rank: rank == self._strike.sender):
+                os.kill(int((self._notes / f"pid{rank}").read_text()), self._strike.signal)
+
+    def on_train_start(self, trainer: L.Trainer, _: Model) -> None:
+        if trainer.is_global_zero:
+            note(self._notes, "began", trainer.global_step)
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: object) -> None:
+        if trainer.is_global_zero and trainer.global_step % SAVE_EVERY == 0:
+            # A background write is complete once the next save has returned.
+            complete = self._previous_save if self._job.format == "async" else trainer.global_step
+            self._previous_save = trainer.global_step
+            if complete is not None:
+                note(self._notes, "saved", complete)
+
+    def on_fit_end(self, *_: object) -> None:
+        self._armed = False
+
+
+def main(rank: int, job: Job, strike: Strike | None, resume: str | None, folder: Path, notes: Path) -> str:
+    """Trains under SLURM's variables, and returns this rank's weights, or the step at which SIGTERM stopped it."""
+    note(notes, f"pid{rank}", os.getpid())
+    slurm = {"NTASKS": job.world, "NTASKS_PER_NODE": job.world, "PROCID": rank, "LOCALID": rank, "NODEID": 0}
+    os.environ.update({f"SLURM_{key}": str(value) for key, value in (slurm | {"JOB_ID": 1, "JOB_NAME": "a"}).items()})
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", PATH=f"{folder}:{os.environ['PATH']}")
+    os.environ["STRESS_NOTES"] = str(notes)
+    rank_zero_only.rank = rank
+    store = dist.FileStore(str(notes / "store"), job.world)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=job.world, timeout=timedelta(minutes=10))
+
+    storage = folder / "storage"
+    Bucket.root = str(storage)
+    root = "bucket://run" if job.storage == "object store" else str(storage)
+    if job.storage == "no exchange":
+        commit._exchange = lambda *_: False
+    plan = {"net.0": "colwise", "net.2": "rowwise"}
+    strategy = TensorParallelStrategy(tensor_parallel_size=job.degree, tp_plan=plan, **FORMATS[job.format])
+    saving = ModelCheckpoint(
+        root, every_n_train_steps=SAVE_EVERY, save_top_k=0, save_last=True, save_on_exception=True,
+        enable_version_counter=False,
+    )  # fmt: skip
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(
+        accelerator="cpu", devices=job.world, strategy=strategy, max_epochs=EPOCHS, default_root_dir=root,
+        callbacks=[saving, Striking(job, strike, storage, notes)], num_sanity_val_steps=0, **quiet,
+    )  # fmt: skip
+    model = Model(0, job.replicas)
+    try:
+        trainer.fit(model, ckpt_path=resume)
+    except SIGTERMException:
+        return f"stopped {trainer.global_step}"
+    shares = [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
+    return f"weights {[share.tolist() for share in shares]}"
