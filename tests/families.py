@@ -25,7 +25,7 @@ from lightning_tp_ckpt import save_checkpoint
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 PUBLISHED_LAYOUT = os.environ.get("PUBLISHED_LAYOUT") == "1"
 WORKS, FAILS, WRONG, UNTESTED = "works", "fails", "wrong", "not tested"
-_BATCH = 12  # families for each set of ranks
+_BATCH = 24  # families for each set of ranks
 
 
 class Verdict(NamedTuple):
@@ -105,7 +105,7 @@ def _judge(folder, truth, before):
 
 
 def _last_error(text):
-    lines = re.findall(r"^[\w.]*(?:Error|Exception)\b:?\s*.*(?:\n  \w.*)?", text, re.MULTILINE) or [text]
+    lines = re.findall(r"^[\w.]*(?:Error|Exception)\b:?\s*.*(?:\n +\w.*)?", text, re.MULTILINE) or [text]
     return " ".join(lines[-1].replace("|", "/").split()).partition(" but it was not found")[0][:200]
 
 

@@ -108,6 +108,20 @@ def test_layers_of_one_size_keep_their_different_parts_through_copies_and_arithm
     assert_same(saved("doubled.pt")["state_dict"], truth)
 
 
+def test_sequence_parallel_sums_the_gradients_of_the_ranks_tokens():
+    inputs = torch.randn(1, 4, 3)
+
+    def gradient(model, rows):
+        model(rows).square().sum().backward()
+        return model[0].weight.grad
+
+    def main(rank):
+        model = apply_tp_plan(nn.Sequential(nn.RMSNorm(3)), world_mesh(), {"0": "sequence_parallel"})
+        return gradient(model, inputs.chunk(2, 1)[rank]).full_tensor()
+
+    assert_same(run(2, main)[0], gradient(nn.Sequential(nn.RMSNorm(3)), inputs), 1e-5)
+
+
 def test_an_embedding_keeps_its_padding_row_and_its_bounds_with_an_empty_shard():
     def build():
         torch.manual_seed(0)

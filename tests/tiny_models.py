@@ -86,6 +86,7 @@ _SETTINGS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "index_layers": [1],
+        "index_num_heads": 2,
         "kv_source_layers": [0, 1],
         "layer_types": ["sliding_attention", "indexed_attention"],
     },

@@ -74,21 +74,30 @@ class _Attention:
 def correct(
     choices: Choices, paths: dict[nn.Module, str], degree: int, rank: int, *, vetted: set[nn.Module] | None
 ) -> Corrections:
-    """Edits `choices`. A block outside `vetted` that has parameters of unknown use is gathered; `None` trusts all."""
+    """Edits `choices`.
+
+    For "auto", `vetted` holds the modules whose plan is ours; any other block gathers if it has parameters of unknown
+    use. For the user's own plan it is `None`: only mistakes that are known to be mistakes are corrected.
+    """
     result = Corrections()
     undivided: list[tuple[_Block, _Attention]] = []
     divided = False
-    blocks = _blocks(choices, paths) if degree > 1 else []
-    if vetted is not None and degree > 1:
+    if degree == 1:
+        return result
+    blocks = _blocks(choices, paths)
+    if vetted is not None:
         _close_unpaired(choices, blocks)
     for block in blocks:
-        attention = _Attention.of(block)
         by_unit = any(choice.name.startswith("unit_") for choice in block.layers.values())
+        known = vetted is not None or _is_from_transformers(block.module)
+        if not (known or by_unit):
+            continue
+        attention = _Attention.of(block)
         if by_unit and attention is None:
             raise ValueError(f"the unit styles cut by heads, so {block.path or 'the model'} must have a head_dim")
         additions: Choices = {}
         reason = _hazard(block.module, attention, degree)
-        if _is_from_transformers(block.module):
+        if known:
             trusted = vetted is None or block.module in vetted
             reason = reason or _place_members(block, attention, choices, additions, degree, trusted)
         if reason is None and attention is not None and attention.heads % degree:
@@ -143,16 +152,18 @@ def _blocks(choices: Choices, paths: dict[nn.Module, str]) -> list[_Block]:
         block
         for block in blocks.values()
         if any(choice.name in _ROWS and is_linear(base_of(layer)) for layer, choice in block.layers.items())
-        and (_is_from_transformers(block.module) or any(c.name.startswith("unit_") for c in block.layers.values()))
     ]
 
 
 def _close_unpaired(choices: Choices, blocks: list[_Block]) -> None:
     """A pattern can also match a layer in another kind of block, which takes and gives whole activations."""
     paired = {layer for block in blocks for layer in block.layers}
-    for layer, choice in choices.items():
+    inside = {member for block in blocks for member in block.module.modules()}
+    for layer, choice in list(choices.items()):
         if layer not in paired and choice.name in _COLUMNS + _ROWS and is_linear(base_of(layer)):
             choice.style = _whole_style(choice)
+        elif layer not in inside and choice.name in (SUMMED, "mla_kv_a_proj"):
+            del choices[layer]
 
 
 def _whole_style(choice: Choice) -> str:
@@ -168,7 +179,7 @@ def _hazard(module: nn.Module, attention: _Attention | None, degree: int) -> str
         return "its mask has a slope for each head"
     groups = getattr(module, "mp_num", attention.kv_heads)
     if attention.is_fused and groups % degree and (groups != attention.heads or hasattr(module, "mp_num")):
-        return f"{degree} does not divide the {groups} groups of heads in its fused projection"
+        return f"its fused projection has {groups} group(s) of heads for {degree} ranks"
     return None
 
 
@@ -191,10 +202,12 @@ def _place_members(
             if shapes == {(heads, attention.head_dim)} and heads % degree == 0:
                 by_head = {key: "colwise" for key, _ in member.named_parameters()}
                 additions[member] = Choice(summed.path, block.module, "local_params", by_head)
-            elif all(math.prod(shape) < max(heads, 2) * attention.head_dim for shape in shapes):
+            elif shapes <= {(getattr(attention.module, size, None),) for size in (*_HEAD_DIMS, "qk_head_dim")}:
                 additions[member] = summed
-            else:
+            elif any(math.prod(shape) == heads * attention.head_dim for shape in shapes):
                 return f"{name} spans all heads"
+            elif not (trusted or planned):
+                return f"its plan leaves out {name}"
         elif name.startswith("act") and all(math.prod(shape) == 1 for shape in shapes):
             additions[member] = summed
         elif not (trusted or planned or _is_planned(member, choices)):
