@@ -129,6 +129,18 @@ def test_a_sharded_folder_through_a_url(store):
     assert not local_files()
 
 
+def test_last_finds_a_sharded_folder_through_a_url(store):
+    url, _ = store
+
+    def main(_):
+        for steps in (1, 2):
+            keep = ModelCheckpoint(f"{url}/run", save_last=True, save_top_k=0, every_n_train_steps=1)
+            fit(model := Net(), {"save_distributed_checkpoint": True}, "last", max_steps=steps, callbacks=[keep])
+            assert len(model.losses) == 1
+
+    run(1, main)
+
+
 def test_an_upload_in_many_parts_and_bad_remote_files(store):
     url, contents = store
     model = nn.Linear(2500, 2500)

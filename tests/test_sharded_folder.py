@@ -67,6 +67,12 @@ def test_a_file_that_is_missing_or_from_another_save_is_an_error(folders, name):
         load_checkpoint("a.ckpt", SelfSharding())
 
 
+def test_a_stock_folder_without_its_meta_file_is_not_taken_for_weights_alone(folders):
+    shutil.copytree(folders / "stock", "a.ckpt", ignore=shutil.ignore_patterns("meta.pt"))
+    with pytest.raises(CheckpointError, match="meta.pt is missing"):
+        load_checkpoint("a.ckpt", SelfSharding())
+
+
 def test_shards_must_cover_a_tensor_exactly_once():
     generator = torch.Generator().manual_seed(0)
     outcomes = set()

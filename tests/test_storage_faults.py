@@ -148,6 +148,12 @@ def test_a_fault_at_each_step_of_a_save(storage, format):
     alone(lambda: faults_twice(storage, [format], ["late"], [], only_worst=False), deadline=400)
 
 
+@pytest.mark.parametrize("storage", ["no exchange", "store"])
+@pytest.mark.parametrize("formats", ["torch sharded", "sharded torch"])
+def test_a_fault_while_a_file_and_a_folder_replace_each_other(storage, formats):
+    alone(lambda: faults_twice(storage, formats.split(), ["fail", "outage"], [], only_worst=False), deadline=400)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("storage", STORAGES)

@@ -103,7 +103,7 @@ class ControlGroup:
                 (os.environ[key] for key in ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID") if key in os.environ), 0
             )
 
-        def combine(arrivals: list[tuple[str, Hashable]]) -> tuple[str, T, int, list[int]]:
+        def combine(arrivals: list[tuple[str, tuple[str, str]]]) -> tuple[str, T, int, list[int]]:
             if strays := [rank for rank, (action, _) in enumerate(arrivals) if action != self.action]:
                 raise CheckpointError(f"rank {strays[0]} came to {arrivals[strays[0]][0]} instead")
             numbers: dict[Hashable, int] = {}

@@ -49,7 +49,7 @@ def index(open_member: Callable[[str], int], names: list[str], reader: Reader, w
     tree = _unflattened(branches)
     if count := sum(1 for key in tree if re.fullmatch(r"optimizer_\d+", key)):
         tree["optimizer_states"] = [{"state": {}} | tree.pop(f"optimizer_{i}") for i in range(count)]
-    if REST in names or save_id is not None:
+    if REST in names or save_id is not None or (count and "state_dict" in tree):  # Lightning's layout always has it
         number = open_member(REST)
         tree = index_zip(reader.files[number], reader, number, weights_only, verify) | tree
     record = tree.get(OUR_ENTRY, {}).pop(OUR_FIELD, {})
