@@ -62,6 +62,7 @@ class Validated(Hooked):
 def test_epoch_hooks_validations_and_schedulers(limit):
     hooks, savers = (*EPOCH_HOOKS, *VALIDATION_HOOKS), (Saving, SavingLast)[: 1 + ("max_epochs" in limit)]
     arguments = {"hooks": hooks, "savers": savers, "callbacks": lambda: [Meddling()], **limit}
+    arguments |= {"enable_progress_bar": "max_steps" in limit}
     run(1, lambda _: check_every_resume("runs", Validated, **arguments) and None, deadline=400)
 
 

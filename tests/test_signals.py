@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from models import saved, trainer, weights
-from ranks import run
+from ranks import logged, run
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -203,3 +203,29 @@ def test_the_requeue_signal_gives_one_checkpoint_and_one_requeue_and_the_next_st
         assert (heard, len(scontrol())) == ([rank], 5)
 
     run(2, main, deadline=400)
+
+
+def test_manual_accumulation_delays_a_stop_and_a_checkpoint_from_inside_it_warns():
+    class Manual(Model):
+        def __init__(self, when=()):
+            super().__init__(when)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch))
+            if index % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+        def on_train_batch_end(self, _, batch, index):
+            if index == 2:
+                self.trainer.save_checkpoint("inside.ckpt")
+
+    def main(_):
+        with pytest.raises(SIGTERMException):
+            fit(model := Manual([("step", 1)]), limit_val_batches=0)
+        with logged() as lines:
+            fit(Manual(), ckpt_path="inside.ckpt")
+        return model.global_step, sum("without the gradients" in line for line in lines)
+
+    assert run(1, main) == [(2, 1)]

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +19,7 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._base.trees import tensors_in
 from lightning_tp_ckpt._lightning import sample_order
+from lightning_tp_ckpt._lightning.loader_generators import Generators, LoaderGenerators
 from lightning_tp_ckpt._parallel import randomness
 
 Saved = dict[str, Any]
@@ -43,8 +43,8 @@ class Context:
 class Pass:
     """One iteration over a loader. Shuffling draws from the generators at `iter`, or at the first batch."""
 
-    at_iter: Saved | None = None
-    at_first_batch: Saved | None = None
+    at_iter: Generators | None = None
+    at_first_batch: Generators | None = None
     reused_workers: bool = False
     order: sample_order.Order | None = None
     length: int | None = None  # when it began: some loaders count only the batches that they have left
@@ -69,7 +69,8 @@ class DataSource:
         self._samples_per_batch = (sample_order.batch_size_of(loader) or 0) * context.replicas
         self._stateful = loader if isinstance(loader, _Stateful) else None
         self._from_torchdata = any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__)
-        self._bypassed = False
+        self._generators = LoaderGenerators(loader, context.device)
+        self._bypassed = False  # a copy of the loader reads the rest of this epoch
         self._next_random: randomness.State | None = None
 
     def __len__(self) -> int:
@@ -86,7 +87,7 @@ class DataSource:
             self.loader.load_state_dict({})  # type: ignore[attr-defined]  # drops the iterator that a save made
         self._bypassed = False
         order = sample_order.order_of(self.loader, self._context.replicas)
-        self.current = Pass(self._capture(), None, self._has_workers(), order, cycled=self.current.exhausted)
+        self.current = Pass(self._generators.capture(), None, self._has_workers(), order, cycled=self.current.exhausted)
         batches = iter(self.loader)
         self.current.length = sized_len(self.loader)
         return _Batches(self, batches)
@@ -100,7 +101,7 @@ class DataSource:
         with self._context.reading_ahead(self):
             is_first = not current.batches and not current.resized
             if is_first:
-                current.at_first_batch = self._capture()
+                current.at_first_batch = self._generators.capture()
             try:
                 batch = next(batches)
             except StopIteration:
@@ -116,7 +117,7 @@ class DataSource:
         stateful = None if self._bypassed else self._stateful
         return {
             "loader": None if stateful is None else copy.deepcopy(stateful.state_dict()),
-            "generators": self._own_states(),
+            "generators": self._generators.own_states(),
             "has_workers": self._has_workers(),
             "pass": dict(vars(self.current)),
             "dataset_length": sample_order.dataset_length_of(self.loader),
@@ -136,7 +137,7 @@ class DataSource:
                 iter(self.loader)
         if has_state and not same_replicas and saved["pass"]["order"] is None:
             self._differs("does not get its saved state, which is for other replicas")
-        self._set_own_states(saved["generators"])
+        self._generators.set_own_states(saved["generators"])
 
     def drop_saved_iterator(self) -> None:
         """torchdata's first iterator after a load is the saved one, which at an epoch's end has nothing left."""
@@ -165,7 +166,7 @@ class DataSource:
         else:
             batches = self._read_past(past)
         if past.batches or has_state:
-            self._set_own_states(saved["generators"])
+            self._generators.set_own_states(saved["generators"])
         self._next_random = saved.get("next_random")
         return batches
 
@@ -173,9 +174,9 @@ class DataSource:
         """A new iterator that shuffles as the saved one did."""
         if past.reused_workers and not self._has_workers() and not self._from_torchdata:
             iter(self.loader)  # starting the workers draws a seed, which reusing them does not
-        self._return_to(past.at_iter)
+        self._generators.restore(past.at_iter)
         batches = iter(self.loader)
-        self._return_to(past.at_first_batch)
+        self._generators.restore(past.at_first_batch)
         return batches
 
     def _read_past(self, past: Pass) -> Iterator[object]:
@@ -190,12 +191,12 @@ class DataSource:
             if is_same or past.reused_workers or (past.order is not None and not context.datamodule_moved):
                 if not is_same:
                     self._differs("gives other values than before: its data or its workers' random draws differ")
-                rank_zero_only(log.info)(
-                    f"Reading past the {past.batches} batches that are done; a stateful dataloader avoids this"
-                )
+                _say(f"Reading past the {past.batches} batches that are done; a stateful dataloader avoids this")
                 return _skipping(batches, past.batches - 1)
-        if not context.others_have_state:
-            self._differs("does not begin with the same batch as before, so it is read from its beginning")
+        if context.others_have_state:
+            _say("The training data does not begin as the epoch did, so it goes on from where your code has put it")
+        else:
+            self._differs("does not begin with the same batch as before, so no batches are skipped")
         self.epoch_length = past.length
         return itertools.chain(head, batches)
 
@@ -231,7 +232,7 @@ class DataSource:
         if sampler is None or length is None or length != saved["dataset_length"] or saved["batch_size"] is None:
             return None
         assert isinstance(loader, DataLoader)
-        self._return_to(past.at_iter if loader.num_workers else past.at_first_batch or past.at_iter)
+        self._generators.restore(past.at_iter if loader.num_workers else past.at_first_batch or past.at_iter)
         if loader.num_workers and not past.reused_workers:  # the iterator seeds its workers, then starts the sampler
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         if past.order is not None and sample_order.order_of(loader, context.replicas) is not None:
@@ -252,30 +253,6 @@ class DataSource:
     def _has_workers(self) -> bool:
         loader = self.loader
         return isinstance(loader, DataLoader) and loader.persistent_workers and loader._iterator is not None
-
-    def _own_generators(self) -> list[torch.Generator | random.Random]:
-        loader = self.loader
-        parts = [loader, *(getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
-        parts.append(getattr(parts[-1], "sampler", None))
-        parts.append(getattr(getattr(parts[2], "dataset", None), "_sampler", None))  # inside Lightning's wrapper
-        values = (value for part in parts for value in getattr(part, "__dict__", {}).values())
-        return list({id(v): v for v in values if type(v) in (torch.Generator, random.Random)}.values())
-
-    def _own_states(self) -> list[Any]:
-        return [g.getstate() if isinstance(g, random.Random) else g.get_state() for g in self._own_generators()]
-
-    def _set_own_states(self, states: list[Any]) -> None:
-        for generator, state in zip(self._own_generators(), states, strict=False):
-            if isinstance(generator, random.Random) == isinstance(state, tuple):
-                generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
-
-    def _capture(self) -> Saved:
-        return {"global": randomness.capture(self._context.device), "own": self._own_states()}
-
-    def _return_to(self, generators: Saved | None) -> None:
-        if generators is not None:
-            randomness.restore(generators["global"], self._context.device)
-            self._set_own_states(generators["own"])
 
 
 class _Batches:
@@ -298,6 +275,11 @@ def checksum(value: object) -> int | None:
         return crc32(b"".join(parts) if parts else pickle.dumps(value))
     except Exception:
         return None
+
+
+@rank_zero_only
+def _say(line: str) -> None:
+    log.info(line)
 
 
 def _skipping(batches: Iterator[object], count: int) -> Iterator[object]:

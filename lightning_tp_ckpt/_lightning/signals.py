@@ -42,7 +42,7 @@ class _Signals:
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer, self._connector = trainer, trainer._signal_connector
         self._timeout = collective_timeout()
-        self._stops = self._requeues = self._requeues_done = 0
+        self._stops = self._requeues = self._requeues_done = self._step = 0
         self._stop_handler: Handler = None
         self._previous: dict[int, Handler] = {}
         environment = trainer.strategy.cluster_environment
@@ -101,14 +101,23 @@ class _Signals:
 
     def _after_load(self) -> None:
         self._install()  # `setup` or `on_fit_start` may have installed the user's handlers over ours
+        self._step = self._trainer.global_step
         self._boundary()
 
     def _after_batch(self, finish: Callable[..., None], *args: object) -> None:
         """No boundary while gradients accumulate, since a checkpoint does not hold them."""
         finish(*args)
         loop = self._trainer.fit_loop.epoch_loop
+        module, step = self._trainer.lightning_module, self._trainer.global_step
+        has_stepped, self._step = step != self._step, step
         if not loop._should_accumulate() and not loop._is_training_done:
-            self._boundary()
+            # Under manual optimization only the gradients tell. A count that stays at 0 is not being kept.
+            may_accumulate = not module.automatic_optimization and not has_stepped and step > 0
+            stops, requeues, accumulates = self._exchange(
+                is_busy=may_accumulate and any(parameter.grad is not None for parameter in module.parameters())
+            )
+            if not accumulates:
+                self._act(stops, requeues)
 
     def _after_epoch(self, finish: Callable[[], None]) -> None:
         finish()
@@ -128,7 +137,7 @@ class _Signals:
         def end(finish: Callable[[], T | None]) -> T | None:
             nonlocal ended
             while not ended:
-                stops, requeues, has_batches = self._exchange(has_batches=False)
+                stops, requeues, has_batches = self._exchange(is_busy=False)
                 if has_batches:
                     self._act(stops, requeues)
                 ended = not has_batches
@@ -154,9 +163,9 @@ class _Signals:
         stops, requeues, _ = self._exchange(has_batches)
         self._act(stops, requeues)
 
-    def _exchange(self, has_batches: bool) -> list[int]:
-        """The largest counts among the ranks. They go up and down a tree, since gloo's all-reduce is a ring."""
-        counts = [self._stops, self._requeues, int(has_batches)]
+    def _exchange(self, is_busy: bool) -> list[int]:
+        """The ranks' largest counts, and whether any is busy. They follow a tree, as gloo's all-reduce is a ring."""
+        counts = [self._stops, self._requeues, int(is_busy)]
         if (size := dist.get_world_size()) == 1:
             return counts
         group = side_group("foreground", self._timeout)
