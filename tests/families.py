@@ -1,10 +1,8 @@
 """Fine-tunes a tiny model of each transformers family on two ranks, and compares it with one process.
 
-python tests/families.py              every family; writes docs/families.md
-python tests/families.py llama t5     these alone; updates their rows
+test_families.py runs it, and docs/families.md has the commands and the results.
 """
 
-import contextlib
 import os
 import re
 import sys
@@ -169,12 +167,3 @@ def sweep(names=()):
         verdicts[name] = verdict
         _record(earlier | verdicts)
     return verdicts
-
-
-if __name__ == "__main__":
-    import conftest  # noqa: F401  (one thread, and imports that the forked ranks share)
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as home, contextlib.chdir(home):
-        sweep(sys.argv[1:])

@@ -1,5 +1,7 @@
 """transformers' families with `tp_plan="auto"`. See families.py for what is compared."""
 
+import os
+
 import families
 import pytest
 
@@ -27,6 +29,6 @@ def test_one_family_of_each_mechanism_works():
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
 def test_nearly_all_families_work_and_none_is_wrong():
-    results = [verdict.result for verdict in families.sweep().values()]
+    results = [verdict.result for verdict in families.sweep(os.environ.get("FAMILIES", "").split()).values()]
     assert families.WRONG not in results
     assert results.count(families.WORKS) >= 0.95 * (len(results) - results.count(families.UNTESTED))
