@@ -4,6 +4,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._checkpoint.load import LoadReport, load_checkpoint
 from lightning_tp_ckpt._checkpoint.save import SaveReport, save_checkpoint
 from lightning_tp_ckpt._lightning.strategy import TensorParallelStrategy
+from lightning_tp_ckpt._parallel.gradients import clip_grad_norm_
 from lightning_tp_ckpt._parallel.tp_plan import apply_tp_plan
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "SaveReport",
     "TensorParallelStrategy",
     "apply_tp_plan",
+    "clip_grad_norm_",
     "load_checkpoint",
     "save_checkpoint",
 ]

@@ -25,7 +25,7 @@ def test_an_ordinary_lightning_checkpoint_is_plain():
     assert is_plain(pickle_of(saved("a.ckpt")))
 
 
-@pytest.mark.parametrize("extra", [None, "x" * 300, 2**70, collections.Counter("ab"), {1}, torch.float16])
+@pytest.mark.parametrize("extra", [None, b"bytes", 2**70, collections.Counter("ab"), {1}, torch.float16])
 def test_views_come_out_the_same_by_either_reader(extra):
     base = torch.arange(40.0)
     state = {"weight": base[3:27].view(6, 4).t()[:, ::2], "bias": base[30:31].expand(4)}

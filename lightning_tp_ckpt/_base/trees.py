@@ -1,14 +1,17 @@
 """Finding and replacing the tensors in a checkpoint, however deeply they are nested."""
 
+import collections
 import io
 import pickle
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+
+T = TypeVar("T")
 
 MAX_DEPTH = 100
 
@@ -18,7 +21,7 @@ _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.Fun
 _Unpickler = pickle.Unpickler  # Lightning replaces the attribute while it loads a checkpoint.
 
 
-def tensors_in(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+def tensors_in(tree: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     """Each tensor with the keys that lead to it, through containers and attributes. A container is entered once."""
     seen = set()
     stack = [(path, tree)]
@@ -30,23 +33,27 @@ def tensors_in(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             seen.add(id(node))
             if len(path) > MAX_DEPTH:
                 raise CheckpointError(f"its contents are nested more than {MAX_DEPTH} levels deep")
-            children = [((*path, key), child) for key, child in _children(node) if not isinstance(child, _LEAVES)]
-            stack.extend(reversed(children))
+            stack += [((*path, key), child) for key, child in children(node) if not isinstance(child, _LEAVES)][::-1]
 
 
-def _children(node: Any) -> Any:
-    if isinstance(node, Mapping):
+def children(node: object) -> Iterable[tuple[Hashable, object]]:
+    """A container's items, or an object's attributes."""
+    if isinstance(node, dict | Mapping):
         return node.items()
-    if isinstance(node, list | tuple):
+    if isinstance(node, list | tuple | collections.deque):
         return enumerate(node)
-    return getattr(node, "__dict__", {}).items()
+    slots = (
+        name for kind in type(node).__mro__ for name, v in vars(kind).items() if type(v) is types.MemberDescriptorType
+    )
+    own = [(name, getattr(node, name, None)) for name in slots] if hasattr(node, "__slots__") else []
+    return [*getattr(node, "__dict__", {}).items(), *own]
 
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def freeze(tree: Any, token_for: Callable[[Tensor], Any]) -> tuple[bytes, list[Any]]:
+def freeze(tree: object, token_for: Callable[[Tensor], T | None]) -> tuple[bytes, list[T]]:
     """Pickles all but the tensors, and returns their tokens apart. A tensor whose token is `None` is pickled too."""
     buffer = io.BytesIO()
     freezer = _Freezer(buffer, token_for)
@@ -54,38 +61,38 @@ def freeze(tree: Any, token_for: Callable[[Tensor], Any]) -> tuple[bytes, list[A
     return buffer.getvalue(), freezer.tokens
 
 
-class _Freezer(pickle.Pickler):
-    def __init__(self, buffer: io.BytesIO, token_for: Callable[[Tensor], Any]) -> None:
+def _token(number: int) -> None:
+    """Stands in a frozen tree for the function that gives a token's value."""
+
+
+class _Freezer(pickle.Pickler, Generic[T]):
+    def __init__(self, buffer: io.BytesIO, token_for: Callable[[Tensor], T | None]) -> None:
         super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
-        self.tokens: list[Any] = []
+        self.tokens: list[T] = []
         self._token_for = token_for
-        self._numbers: dict[int, tuple[int | None, Tensor]] = {}  # keeps the tensor, so that its id stays its own
 
-    def persistent_id(self, obj: Any) -> int | None:
-        if not isinstance(obj, Tensor):
-            return None
-        if id(obj) not in self._numbers:
-            token = self._token_for(obj)
-            self._numbers[id(obj)] = (None if token is None else len(self.tokens), obj)
-            if token is not None:
-                self.tokens.append(token)
-        return self._numbers[id(obj)][0]
+    def reducer_override(self, obj: object) -> Any:
+        if not isinstance(obj, Tensor) or (token := self._token_for(obj)) is None:
+            return NotImplemented
+        self.tokens.append(token)
+        return _token, (len(self.tokens) - 1,)
 
 
-def thaw(frame: bytes, values: list[Any]) -> Any:
+def thaw(frame: bytes, values: Sequence[object]) -> Any:
     """Undoes `freeze`, with `values` in the places of the tokens."""
     return _Thawer(frame, values).load()
 
 
 class _Thawer(_Unpickler):
-    def __init__(self, frame: bytes, values: list[Any]) -> None:
+    def __init__(self, frame: bytes, values: Sequence[object]) -> None:
         super().__init__(io.BytesIO(frame))
         self._values = values
 
-    def persistent_load(self, number: int) -> Any:
-        return self._values[number]
+    def find_class(self, module: str, name: str) -> object:
+        is_token = (module, name) == (__name__, _token.__name__)
+        return self._values.__getitem__ if is_token else super().find_class(module, name)
 
 
-def map_tensors(tree: Any, replace: Callable[[Tensor], Any]) -> Any:
+def map_tensors(tree: object, replace: Callable[[Tensor], object]) -> Any:
     """A deep copy in which each tensor is replaced."""
     return replace(tree) if isinstance(tree, Tensor) else thaw(*freeze(tree, replace))

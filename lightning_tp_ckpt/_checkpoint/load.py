@@ -4,22 +4,20 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, ReadFrom, as_duration
-from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint import metadata
 from lightning_tp_ckpt._checkpoint.arguments import check_preprocess, unwrap
-from lightning_tp_ckpt._checkpoint.load_session import LoadSession
-from lightning_tp_ckpt._checkpoint.matching import Match
-from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, reordered
-from lightning_tp_ckpt._checkpoint.weights import Preprocess, WeightLoad, followed, preprocessed
-from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._formats.opening import require_weights
+from lightning_tp_ckpt._checkpoint.load_session import LoadSession, WeightFiles
+from lightning_tp_ckpt._checkpoint.naming import Preprocess
+from lightning_tp_ckpt._checkpoint.optimizer_order import reordered
+from lightning_tp_ckpt._formats.files import Location, label
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ def load_checkpoint(
     *,
     prefix: str = "",
     optimizer: Optimizer | None = None,
-    lr_scheduler: Any = None,
-    weights_only: bool = True,
+    lr_scheduler: LRScheduler | None = None,
+    weights_only: bool | None = None,
     read_from: ReadFrom = "rank0",
     verify: bool = True,
     buffer_bytes: int = BUFFER_BYTES,
@@ -52,6 +50,7 @@ def load_checkpoint(
     """Loads a whole checkpoint into a model that may be sharded, and into its optimizer and scheduler if given.
 
     Every rank must call it. Only the reader's `file` is used: a path, an fsspec URL or a binary file object.
+    `weights_only` means what it does to `torch.load`: by default the pickle is restricted.
 
     Raises:
         CheckpointError: on every rank, if the file cannot be read or does not fit. Keys and shapes are checked
@@ -61,39 +60,28 @@ def load_checkpoint(
     model, optimizer = unwrap(model, optimizer, lr_scheduler)
     prefix = as_prefix(prefix)
     check_preprocess(preprocess_fn)
-    source = LoadSession(file, options)  # type: ignore[arg-type]
+    files = WeightFiles(prefix, preprocess_fn)
 
-    def load() -> tuple[Match, int | None]:
-        tree = source.open(weights_only is not False)
-        is_root = source.control.rank == 0
-        weights = preprocessed(tree, preprocess_fn) if is_root else None
-        into_model = WeightLoad(source, model)
-        match = into_model.check(weights, strict=strict, prefix=prefix, training=optimizer is not None)
-        epoch, schedule = source.publish(_progress(tree, lr_scheduler is not None) if is_root else None)
-        into_optimizer = None
+    def load() -> int | None:
+        tree = session.open(file)  # type: ignore[arg-type]
+        session.record_weights(session.begin_weights(model), files, strict, training=optimizer is not None)
+        is_root = session.control.rank == 0
+        epoch, schedule = session.publish(_progress(tree, lr_scheduler is not None) if is_root else None)
         if optimizer is not None:
-            names = source.control.from_root(lambda: followed(require_weights(tree), weights, match))
-            into_optimizer = OptimizerLoad(source, tree, names, model, [optimizer])
-            if source.control.from_root(lambda: "optimizer_states_by_name" not in metadata.metadata_of(tree)):
-                order.remember(model, names.values())
-        source.fill(into_model.wants() + (into_optimizer.wants() if into_optimizer else []))
-        into_model.finish()
-        if into_optimizer is not None:
-            into_optimizer.finish()
-            schedule = reordered(schedule, into_optimizer.group_orders[0])
+            schedule = reordered(schedule, session.record_optimizers(tree, model, [optimizer]).group_orders[0])
+        session.transfer()
         if lr_scheduler is not None:
             lr_scheduler.load_state_dict(schedule)
-        return match, epoch
+        return epoch
 
-    with contextlib.closing(source), source.control.together():
-        match, epoch = load()  # a function of its own, so that its lazy tensors are gone when it returns
-        source.finish()
-    return LoadReport(
-        epoch, match.missing, match.unexpected, source.reader.bytes_read, source.bytes_sent, source.seconds
-    )
+    with contextlib.closing(LoadSession(label(file), options, weights_only)) as session, session.together():
+        epoch = load()  # a function of its own, so that its deferred tensors are gone when it returns
+        session.finish()
+    found = session.findings
+    return LoadReport(epoch, found.missing, found.unexpected, session.bytes_read, session.bytes_sent, session.seconds)
 
 
-def _progress(tree: Any, wants_schedule: bool) -> tuple[int | None, Any]:
+def _progress(tree: object, wants_schedule: bool) -> tuple[int | None, object]:
     epoch = tree.get("epoch") if isinstance(tree, Mapping) else None
     try:
         epoch = int(epoch)  # type: ignore[arg-type]

@@ -1,215 +1,293 @@
-"""A checkpoint that is open on its readers, as all ranks see it."""
+"""A load from start to end. `load_checkpoint` and the strategies all take these steps, in this order:
 
+open                    the readers index a file; its tensors are deferred
+publish                 optionally, every rank gets the whole checkpoint for its hooks
+record_weights          the model's own load code runs on stand-ins, and the ranks agree that all fits
+record_optimizers       their saved state is matched with their parameters
+transfer                only now does anything change; post-hooks and the optimizers' load code run after it
+finish                  deferred tensors that someone has kept become ordinary ones
+"""
+
+import contextlib
+import gc
 import hashlib
 import time
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
-from lightning_tp_ckpt._base.logs import at_rate, in_units, log, progress_bar
-from lightning_tp_ckpt._base.memory import byte_view, without_collection
+from lightning_tp_ckpt._base.logs import at_rate, in_units, log
+from lightning_tp_ckpt._base.memory import allocate, without_collection
 from lightning_tp_ckpt._base.options import Options
-from lightning_tp_ckpt._base.trees import freeze, tensors_in, thaw
+from lightning_tp_ckpt._base.trees import tensors_in
+from lightning_tp_ckpt._checkpoint import metadata, naming, order
+from lightning_tp_ckpt._checkpoint.naming import Preprocess, Weights
+from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, bulk_state
+from lightning_tp_ckpt._checkpoint.publishing import Publisher
+from lightning_tp_ckpt._checkpoint.recording import has_load_code
+from lightning_tp_ckpt._checkpoint.scatter import PARTLY_LOADED, Filler, ReadItem
+from lightning_tp_ckpt._checkpoint.verdict import Findings
+from lightning_tp_ckpt._checkpoint.weights import WeightLoad, bulk_weights
 from lightning_tp_ckpt._comm.control import ControlGroup
-from lightning_tp_ckpt._comm.fetch_server import TensorFetchServer
-from lightning_tp_ckpt._comm.planner import Job, Planner
-from lightning_tp_ckpt._comm.sharding_table import ShardingTable
-from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning, tune, wire_device
-from lightning_tp_ckpt._comm.transport import Scatter
 from lightning_tp_ckpt._deferred import sources
-from lightning_tp_ckpt._deferred.sources import InMemoryTensor, TensorSource
-from lightning_tp_ckpt._deferred.tensor import DeferredTensor, real, source_of, supply_survivors
-from lightning_tp_ckpt._formats.files import Location, RemoteFile, label
+from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, source_of
+from lightning_tp_ckpt._formats.candidate import Opened, weights_in
+from lightning_tp_ckpt._formats.files import Location, label
 from lightning_tp_ckpt._formats.opening import open_checkpoint
 from lightning_tp_ckpt._formats.reader import Reader
-from lightning_tp_ckpt._sharding.layout import local
 
-ReadItem = tuple[TensorSource, Tensor]
+WEIGHT_SECTIONS = ("state_dict", "current_model_state")
 
-_TINY, _SMALL, _ALL_SMALL = 64 * 2**10, 2**20, 16 * 2**20
-_SAMPLE, _REMOTE_SAMPLES = 256, 32
+_SAMPLE_BYTES, _REMOTE_SAMPLES = 256, 32
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """The settings for files that hold weights alone. `initial` are those under all others, lowest first."""
+
+    prefix: str = ""
+    preprocess_fn: Preprocess | None = None
+    initial: Sequence[Location] = ()
 
 
 class LoadSession:
-    """All ranks call the same methods in the same order, inside `control.together()`, and `close` at the end."""
+    """Every rank calls the same methods in the same order inside `together`, and `close` at the end."""
 
-    def __init__(self, location: Location, options: Options) -> None:
-        self.control = ControlGroup("load", label(location), options.io_timeout)
+    def __init__(self, name: str, options: Options, weights_only: bool | None, node: Hashable = None) -> None:
+        self.control = ControlGroup("load", name, options.io_timeout)
         self.control.outcome = "nothing was loaded"
-        self._location, self._options = location, options
-        self._fetch_server: TensorFetchServer | None = None
-        self._pool: list[StagingBuffer] = []  # the optimizer's transfer reuses the buffers of the weights'
-        self._sent = 0
+        self._options, self._weights_only, self._node = options, weights_only, node
         self._started = time.perf_counter()
-        self.reader = Reader(options.verify)
+        self._closing = contextlib.ExitStack()
+        self._is_assembled = False
+        self._opened: Opened | None = None
+        self._file_keys: dict[str, object] = {}
+        self._names: dict[str, str] = {}
+        self._gathered = False
+        self._weights: WeightLoad | None = None
+        self._optimizers: OptimizerLoad | None = None
+        self.findings = Findings()
+        self.filled: list[Tensor] = []
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator["LoadSession"]:
+        """If the body raises on any rank, every rank raises the same error, and what was only recorded is undone."""
+        try:
+            with self.control.together():
+                if not self._is_assembled:
+                    self._assemble()
+                yield self
+        except BaseException:
+            if self._weights is not None:
+                self._weights.undo()
+            self._weights = self._optimizers = None
+            raise
+
+    def _assemble(self) -> None:
+        control = self.control
+        options = self._options = control.assemble(self._options, node=self._node)
+        neighbours = [rank for rank in range(control.size) if control.hosts[rank] == control.hosts[control.rank]]
+        served: dict[str, Sequence[int]] = {"rank0": range(control.size), "node": neighbours, "all": [control.rank]}
+        self._reads = control.rank == served[options.read_from][0]
+        self._reader = self._closing.enter_context(contextlib.closing(Reader(options.verify, control.run_io)))
+        self._publisher = self._closing.enter_context(contextlib.closing(Publisher(control, self._reader)))
+        filler = Filler(control, options, self._reader, self._publisher, served[options.read_from])
+        self._filler = self._closing.enter_context(contextlib.closing(filler))
+        self._is_assembled = True
+
+    def open(self, location: Location) -> Any:
+        """Indexes the checkpoint. Returns what it holds on rank 0, and `None` elsewhere."""
+        self._opened = self._index(location)
+        tree = self._opened and self._opened.tree
+        metadata.metadata_of(tree)  # refuses a later format
+        self._file_keys = dict(weights_in(tree) or {})
+        # torch's state dicts are ordered dicts, and the one that ModelParallelStrategy gathers is a plain one.
+        self._gathered = isinstance(tree, Mapping) and type(tree.get("state_dict")) is dict
+        return tree
+
+    def _index(self, location: Location) -> Opened | None:
+        control, reader, opened = self.control, self._reader, None
+        control.name = control.from_root(lambda: label(location))
+        if self._reads:
+            with without_collection():
+                opened = reader.guarded(
+                    lambda: open_checkpoint(location, reader, self._weights_only, self._options.verify)
+                )
+        if self._options.read_from != "rank0" and control.size > 1:
+            control.share(opened and reader.guarded(lambda: _fingerprint(opened.tree, reader)), _require_same)
+        return opened if control.rank == 0 else None
+
+    @property
+    def file_weights(self) -> dict[str, object]:
+        """The open file's state dict on rank 0, and an empty one elsewhere."""
+        return dict(self._file_keys)
+
+    def publish(self, tree: object) -> Any:
+        """A copy of rank 0's `tree` on every rank. Weights, optimizer state and large tensors are deferred."""
+        return self._publisher.publish(tree, _bulk)
+
+    def publish_checkpoint(self) -> dict[str, Any]:
+        """The open Lightning checkpoint on every rank, for hooks to edit before `record_checkpoint`."""
+        checkpoint = self.publish(self._opened and self._opened.tree)
+        if self._opened is not None:
+            self._opened.tree = None
+        self._file_keys = dict(checkpoint["state_dict"])
+        return checkpoint
+
+    def record_checkpoint(
+        self, load: WeightLoad, state: Mapping[str, object], files: WeightFiles, strict: bool, training: bool
+    ) -> None:
+        """Records the load of a state dict that every rank has, as rank 0's hooks left it."""
+        untouched = {id(v) for v in self._file_keys.values() if isinstance(v, DeferredTensor) and not v.deferred.edited}
+        load.keep_own(state, lambda value: id(value) in untouched)
+        migrates = self._opened is None or self._opened.migrates
+        top = Weights(self.control.name, load.without_own(state), None, migrates) if self.control.rank == 0 else None
+        self._record(load, top, state, files, strict, training)
+
+    def record_weights(self, load: WeightLoad, files: WeightFiles, strict: bool, training: bool) -> None:
+        """Records the load of the open file's weights, or of `files.initial` alone if none is open."""
+        top = self._opened and Weights.of(self._opened, self.control.name, files.prefix, files.preprocess_fn)
+        self._record(load, top, top.state if top else {}, files, strict, training)
+
+    def begin_weights(self, model: nn.Module, device: torch.device | None = None) -> WeightLoad:
+        self._weights = WeightLoad(self.control, self._reader, self._publisher, model, device)
+        return self._weights
+
+    @without_collection()
+    def _record(
+        self,
+        load: WeightLoad,
+        top: Weights | None,
+        edited: Mapping[str, object],
+        files: WeightFiles,
+        strict: bool,
+        training: bool,
+    ) -> None:
+        control, keys = self.control, load.keys
+        given, absent = [top] if top else [], None
+        if files.initial:
+            alone, absent = control.from_root(lambda: (top is None, top and naming.lacking_in(top, keys, self._reader)))
+            if alone or absent:
+                given[:0] = self._open_initial(files, alone)
+        # A model that renames keys itself expects the file's own, as it gets them on one device.
+        own_names = len(given) == 1 and has_load_code(keys.model) and naming.would_rename(given[0], keys, self._reader)
+        names: dict[str, str] = {}
+        if not load.record_as_is(given[0] if own_names else None, strict):
+            layers = [naming.named(weights, keys, self._reader) for weights in given]
+            load.record([layer.only(absent) for layer in layers[:-1]] + layers[-1:], strict, training)
+            names = layers[-1].names if layers else {}
+        self._names = control.from_root(lambda: naming.followed(self._file_keys, edited, names))
+        self._file_keys = {}
+
+    def _open_initial(self, files: WeightFiles, alone: bool) -> list[Weights]:
+        control, found = self.control, []
+        names = [] if alone else [control.name]
+        for location in files.initial:
+            if (opened := self._index(location)) is not None:
+                found.append(Weights.of(opened, control.name, files.prefix, files.preprocess_fn))
+            control.agree()
+            names.append(control.name)
+        control.name = " and ".join(names)
+        return found
+
+    def record_optimizers(self, checkpoint: object, model: nn.Module, optimizers: Sequence[Optimizer]) -> OptimizerLoad:
+        """`checkpoint` counts on rank 0."""
+        by_name = "optimizer_states_by_name" in metadata.metadata_of(checkpoint)
+        by_name, gathered = self.control.from_root(lambda: (by_name, self._gathered))
+        load = OptimizerLoad(self.control, self._publisher, checkpoint, model, optimizers, self._names, gathered)
+        if not by_name and self._names:
+            order.remember(model, self._names.values())
+        self._optimizers = load
+        return load
+
+    def transfer(self) -> None:
+        """Carries out what was recorded."""
+        self.control.agree()
+        steps = [step for step in (self._weights, self._optimizers) if step is not None]
+        weights, self._weights, self._optimizers = self._weights, None, None
+        self.control.outcome = PARTLY_LOADED
+        self._filler.fill([item for step in steps for item in step.commit()])
+        for step in steps:
+            step.finish()
+        if weights is not None:
+            self.findings, self.filled = weights.findings, weights.filled
+
+    def finish(self) -> None:
+        """Ends a load that went well. The caller must have let go of the checkpoint, or all of it is read."""
+        control, scopes = self.control, (self._publisher.scope, self._reader.scope)
+        self._opened, self._file_keys = None, {}
+        if any(tensor.deferred.values is None for scope in scopes for tensor in scope.living.values()):
+            gc.collect()
+        items = _allocate_kept(self._publisher.scope)
+        if control.share(bool(items), any):
+            self._filler.fill(items)
+        for scope in scopes:
+            for tensor in reversed(list(scope.living.values())):  # a view holds on to the tensor that it came from
+                tensor.become(tensor.real_view())
+        control.agree()
+        if control.rank == 0:
+            log.info(
+                f"Loaded {control.name} on {control.size} rank{'s' * (control.size > 1)}: rank 0 read "
+                f"{at_rate(self.bytes_read, self.seconds)} and sent {in_units(self.bytes_sent)}"
+            )
+
+    def close(self) -> None:
+        self._opened, self._file_keys = None, {}
+        self._closing.close()
+
+    @property
+    def bytes_read(self) -> int:
+        return self._reader.bytes_read
 
     @property
     def bytes_sent(self) -> int:
-        return self._sent + (self._fetch_server.bytes_sent if self._fetch_server else 0)
+        return self._filler.bytes_sent + self._publisher.bytes_sent
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    @without_collection()
-    def open(self, weights_only: bool, node: Hashable = None) -> Any:
-        """Returns the checkpoint's contents on rank 0, and `None` elsewhere."""
-        control = self.control
-        options = self._options = control.assemble(self._options, node=node)
-        self.reader = Reader(options.verify)
-        neighbours = [rank for rank in range(control.size) if control.hosts[rank] == control.hosts[control.rank]]
-        domains: dict[str, Sequence[int]] = {"rank0": range(control.size), "node": neighbours, "all": [control.rank]}
-        self._members = domains[options.read_from]
-        self._fetch_server = TensorFetchServer(control, self._read_whole)
-        reads = control.rank == self._members[0]
-        tree = open_checkpoint(self._location, self.reader, weights_only, options.verify).tree if reads else None
-        if options.read_from != "rank0" and control.size > 1:
-            control.share(self._fingerprint(tree) if reads else None, _require_same)
-        return tree if control.rank == 0 else None
 
-    def origin(self, tensor: Tensor) -> TensorSource:
-        """On rank 0: where a tensor's values are, whether in the file or made since."""
-        return source_of(tensor) or self.reader.hold(real(tensor))
+def _bulk(tree: object) -> set[int]:
+    if not isinstance(tree, Mapping):
+        return set()
+    sections = [tree[key] for key in WEIGHT_SECTIONS if isinstance(tree.get(key), Mapping)]
+    return bulk_state(metadata.optimizer_states(tree)).union(*map(bulk_weights, sections))
 
-    @without_collection()
-    def publish(self, tree: Any, bulk: Callable[[Any], Iterable[Tensor]] = lambda _: (), lazy: bool = True) -> Any:
-        """Gives every rank rank 0's `tree`, with small tensors as values.
 
-        The tensors that `bulk` picks out, and large ones, arrive as lazy tensors, or else as their origins.
-        """
+def _allocate_kept(scope: DeferredScope) -> list[ReadItem]:
+    """Gives memory to the deferred tensors that are still referred to. Aliases stay aliases."""
+    by_storage: dict[int, list[DeferredTensor]] = {}
+    for tensor in list(scope.living.values()):
+        if tensor.deferred.values is None:
+            by_storage.setdefault(id(tensor.deferred), []).append(tensor)
+    items = []
+    for first, *others in by_storage.values():
+        if not others and not first.is_whole():  # the rest of its storage is not needed
+            first.rebind(DeferredTensor(first.source(), scope, first.device))
+        storage = first.deferred
+        if storage.values is None:
+            storage.values = allocate(storage.source.shape, storage.source.dtype, first.device)
+            items.append(ReadItem(storage.source, storage.values))
+    return items
 
-        def token(tensor: Tensor) -> tuple[TensorSource, bool] | None:
-            plain = (
-                type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
-            )
-            return (
-                (self.origin(tensor), id(tensor) in deferred) if plain or isinstance(tensor, DeferredTensor) else None
-            )
 
-        def pack() -> tuple[bytes, list[TensorSource], dict[int, bytes]]:
-            deferred.update(map(id, bulk(tree)))
-            frame, tokens = freeze(tree, token)
-            small, total = {}, 0
-            for number, (origin, is_bulk) in enumerate(tokens):
-                size = sources.nbytes(origin)
-                if not is_bulk and (size <= _TINY or (size <= _SMALL and total + size <= _ALL_SMALL)):
-                    small[number], total = origin, total + size
-            values = zip(small, self.reader.fetch_all(small.values()), strict=True)
-            return frame, [origin for origin, _ in tokens], {number: bytes(byte_view(v)) for number, v in values}
-
-        deferred: set[int] = set()
-        frame, places, data = self.control.from_root(pack)
-        values: list[Any] = []
-        for number, origin in enumerate(places):
-            if number in data:
-                values.append(torch.empty(origin.shape, dtype=origin.dtype, device="cpu"))
-                byte_view(values[-1])[:] = data[number]
-            else:
-                values.append(DeferredTensor(origin, self.fetch) if lazy else origin)
-        return thaw(frame, values)
-
-    def fetch(self, origin: TensorSource) -> Tensor:
-        """One whole tensor, for this rank alone."""
-        assert self._fetch_server is not None
-        return self._fetch_server.fetch(origin)
-
-    def fill(self, wants: Iterable[ReadItem]) -> None:
-        """Fills this rank's share of each tensor from its origin, and verifies what was read."""
-        control, counts = self.control, Counter[TensorSource]()
-        tensors: dict[Any, Tensor] = {}
-        for origin, tensor in wants:
-            tensors[origin, counts[origin]] = tensor
-            counts[origin] += 1
-        table = ShardingTable.collect(control, tensors)
-        names: list[Any] = sorted(table.names(), key=lambda name: sources.position(name[0]))  # type: ignore[index]
-        facts = any(t.is_cuda for t in tensors.values()), any(isinstance(f, RemoteFile) for f in self.reader.files)
-        on_gpu, distant = control.share(facts, lambda rows: tuple(map(any, zip(*rows, strict=True))))
-        # A file object has one position, and a deflated member can only be read forwards.
-        serial = any(not (file.local or isinstance(file, RemoteFile)) for file in self.reader.files)
-        serial |= any(blob.deflated_size is not None for blob in self.reader.names)
-        device = wire_device(on_gpu)
-        tuning = tune(self._options.buffer_bytes, distant=distant, device=device, ordered=serial, loading=True)
-        held = [name for name in names if isinstance(name[0], InMemoryTensor)]
-        transfers = [
-            self._transfer(some_names, members, table, tensors, device, tuning)
-            for some_names, members in ((held, range(control.size)), (names[len(held) :], self._members))
-            if some_names
-        ]
-        total = sum(bucket.program.chunk_bytes for transfer in transfers for bucket in transfer.buckets)
-        with progress_bar(f"Loading {control.name}", total, control.rank == 0 and self._options.progress) as bar:
-            for transfer in transfers:
-                transfer.prepare(self._pool)
-                control.agree()
-                control.outcome = "the model is partly loaded"
-                transfer.run(bar.update)
-                self._sent += transfer.bytes_sent
-        self.reader.check_unchanged()
-        control.share(self.reader.take_sums(), self.reader.check)
-
-    def finish(self) -> None:
-        """Ends a load that went well. DeferredTensor tensors that anyone still holds get their values now."""
-        supply_survivors(self.fetch, self.reader.fetch)
-        self.control.agree()
-        if self.control.rank == 0:
-            log.info(
-                f"Loaded {self.control.name} on {self.control.size} rank{'s' * (self.control.size > 1)}: rank 0 read "
-                f"{at_rate(self.reader.bytes_read, self.seconds)} and sent {in_units(self.bytes_sent)}"
-            )
-
-    def close(self) -> None:
-        if self._fetch_server is not None:
-            self._fetch_server.close()
-        self._pool.clear()
-        self.reader.close()
-
-    def _read_whole(self, origin: TensorSource) -> Tensor:
-        return self.reader.fetch_all([origin])[0]
-
-    @without_collection()
-    def _transfer(
-        self,
-        names: list[Any],
-        members: Sequence[int],
-        table: ShardingTable,
-        tensors: dict[Any, Tensor],
-        device: torch.device,
-        tuning: Tuning,
-    ) -> Scatter:
-        jobs: list[Job] = []
-        tensor_sources: list[TensorSource] = []
-        shares: list[Tensor | None] = []
-        for name in names:
-            # A transposed tensor is moved in the order that it has in the file, into a transposed view.
-            order = sources.storage_order(name[0])
-            share = local(tensors[name]) if name in tensors else None
-            for shard_map in table.shard_maps(name, members, order):
-                jobs.append(Job(shard_map, name[0].dtype.itemsize))
-                tensor_sources.append(sources.permuted(name[0], order))
-                shares.append(share.permute(order) if order and share is not None else share)
-        buckets = Planner(self.control.rank, members[0], self.control.hosts, tuning.bucket_bytes, gathering=False).plan(
-            jobs
-        )
-        dtypes = [source.dtype for source in tensor_sources]
-        return Scatter(
-            *(self.control, members, buckets, shares, dtypes, device, tuning),
-            read=lambda requests: self.reader.read((tensor_sources[job], box, out) for job, box, out in requests),
-        )
-
-    def _fingerprint(self, tree: Any) -> bytes:
-        """The index with its CRCs; for tensors that have none, a sample of each."""
-        found = [origin for _, tensor in tensors_in(tree) if (origin := source_of(tensor)) is not None]
-        digest = hashlib.sha256(repr(found).encode())
-        blobs = [part.blob for origin in found for part in sources.stored_parts(origin) if part.blob.crc is None]
-        if not all(file.local for file in self.reader.files):
-            blobs = blobs[:: max(1, len(blobs) // _REMOTE_SAMPLES)]
-        for blob in blobs:
-            size = blob.deflated_size or blob.size
-            digest.update(self.reader.files[blob.file].read(blob.start + size // 2, min(_SAMPLE, size - size // 2)))
-        return digest.digest()
+def _fingerprint(tree: object, reader: Reader) -> bytes:
+    """The index with its CRCs; for tensors that have none, a sample of each."""
+    found = [p for _, t in tensors_in(tree) if (source := source_of(t)) for p in sources.stored_parts(source)]
+    digest = hashlib.sha256(repr(found).encode())
+    blobs = [part.blob for part in found if part.blob.crc is None]
+    if not all(file.local for file in reader.files):
+        blobs = blobs[:: max(1, len(blobs) // _REMOTE_SAMPLES)]
+    for blob in blobs:
+        size = blob.deflated_size or blob.size
+        digest.update(reader.files[blob.file].read(blob.start + size // 2, min(_SAMPLE_BYTES, size - size // 2)))
+    return digest.digest()
 
 
 def _require_same(fingerprints: list[bytes | None]) -> None:

@@ -1,25 +1,25 @@
-"""Loads optimizer state into sharded parameters, by name wherever the checkpoint has names."""
+"""Prepares an optimizer's saved state for its own `load_state_dict`, with each tensor sharded as its parameter is."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
-from lightning_tp_ckpt._base.memory import Arena, without_collection
-from lightning_tp_ckpt._base.names import parameter_names, unwrapped
+from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._base.names import parameter_names
 from lightning_tp_ckpt._base.trees import tensors_in
 from lightning_tp_ckpt._checkpoint import metadata, order
-from lightning_tp_ckpt._checkpoint.load_session import LoadSession, ReadItem
+from lightning_tp_ckpt._checkpoint.optimizer_order import Numbering, OptimizerState, misfit, pair_groups
+from lightning_tp_ckpt._checkpoint.optimizer_shards import StateAllocator, is_standard
 from lightning_tp_ckpt._checkpoint.order import Groups
-from lightning_tp_ckpt._deferred.sources import TensorSource
-from lightning_tp_ckpt._sharding.layout import allocate_like, local, wrap
-
-_PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
+from lightning_tp_ckpt._checkpoint.publishing import Publisher
+from lightning_tp_ckpt._checkpoint.scatter import ReadItem
+from lightning_tp_ckpt._comm.control import ControlGroup
 
 
 def group_names(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Groups]:
@@ -33,211 +33,166 @@ def group_names(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Group
     return result
 
 
-def state_tensors(states: Any) -> Iterable[Tensor]:
-    """The per-parameter tensors in a list of optimizer state dicts."""
-    dicts = [state.get("state") for state in states or () if isinstance(state, Mapping)]
-    return (tensor for _, tensor in tensors_in(dicts))
+def bulk_state(states: object) -> set[int]:
+    """The ids of the tensors in a list of optimizer state dicts, but for settings such as a tensor learning rate."""
+    parts = [
+        [value for key, value in state.items() if key != "param_groups"] if isinstance(state, Mapping) else state
+        for state in (states if isinstance(states, list | tuple) else ())
+    ]
+    return {id(tensor) for _, tensor in tensors_in(parts)}
 
 
-def _misfit(cause: str) -> CheckpointError:
-    return CheckpointError(
-        f"its optimizer state does not fit: {cause}\n"
-        "Build the optimizer as the saved run did, or load the weights alone (initial_weights in the strategy)."
-    )
+def _loads_itself(optimizer: Optimizer) -> bool:
+    """Whether code other than torch's gets to see the saved state."""
+    method = getattr(optimizer.load_state_dict, "__func__", None)
+    return method is not Optimizer.load_state_dict or bool(optimizer._optimizer_load_state_dict_pre_hooks)
+
+
+@dataclass
+class _Match:
+    """For each of this run's groups: which saved group it is, and the saved id of each of its parameters."""
+
+    groups: list[int]
+    ids: list[list[Hashable]]
 
 
 class OptimizerLoad:
-    """Checks all optimizers and allocates their state; once `wants` is filled, `finish` installs it.
+    """Every rank makes one, which checks all optimizers. `commit` allocates their state, and `finish` installs it.
 
-    `checkpoint` is rank 0's. `names` maps the file's keys, in order, to the model's.
+    `checkpoint` is rank 0's. `names` and `gathered` are as for `Numbering`.
     """
 
+    @without_collection()
     def __init__(
         self,
-        source: LoadSession,
-        checkpoint: Any,
-        names: Mapping[str, str],
+        control: ControlGroup,
+        publisher: Publisher,
+        checkpoint: object,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
+        names: Mapping[str, str],
+        gathered: bool,
     ) -> None:
-        self._optimizers = optimizers
-        self._names = {unwrapped(key): name for key, name in names.items()}
-        # torch's state dicts are ordered dicts, and the one that ModelParallelStrategy gathers is a plain one.
-        gathered = isinstance(checkpoint, Mapping) and type(checkpoint.get("state_dict")) is dict
-        found = (
-            metadata.optimizer_states(checkpoint),
-            metadata.metadata_of(checkpoint).get("optimizer_param_names"),
-            gathered,
-        )
-        states, saved_names, self._gathered = source.publish(found, lambda tree: state_tensors(tree[0]), lazy=False)
-        if states is None:
+        self._optimizers, self._model = optimizers, model
+        ours = metadata.metadata_of(checkpoint)
+        found = metadata.optimizer_states(checkpoint), ours.get("optimizer_param_names"), ours.get("optimizer_shards")
+        self._states, saved_names, self._shards = publisher.publish(found, lambda tree: bulk_state(tree[0]))
+        if self._states is None:
             raise CheckpointError("it holds no optimizer state\nLoad it without an optimizer.")
-        if len(states) != len(optimizers):
-            raise _misfit(f"the file has {len(states)} optimizers, and this run has {len(optimizers)}")
+        if len(self._states) != len(optimizers):
+            raise misfit(f"the file has {len(self._states)} optimizers, and this run has {len(optimizers)}")
         own, parameters = group_names(model, optimizers), parameter_names(model)
         first = {id(parameter): name for name, parameter in reversed(parameters.items())}
-        stages = source.control.distinct((own, {name: first[id(p)] for name, p in parameters.items()}))[0]
-        self._first_name = {alias: name for _, aliases in stages for alias, name in aliases.items()}
-        self._plans = []
-        self.group_orders: list[list[int]] = []
-        for number, (optimizer, state) in enumerate(zip(optimizers, states, strict=True)):
-            if not isinstance(state, Mapping) or not {"state", "param_groups"} <= state.keys():
-                raise _misfit(f"optimizer {number} has no 'state' and 'param_groups'")
+        stages = control.distinct((own, {name: first[id(p)] for name, p in parameters.items()}))[0]
+        self._numbering = Numbering(names, {k: v for _, aliases in stages for k, v in aliases.items()}, gathered)
+        self._matches: list[_Match | None] = []
+        for number, (optimizer, state) in enumerate(zip(optimizers, self._states, strict=True)):
+            recorded = saved_names[number] if saved_names and len(saved_names) == len(optimizers) else None
             per_stage = [groups[number] for groups, _ in stages]
-            recorded = saved_names[number] if saved_names and len(saved_names) == len(states) else None
-            ids = self._identify(state, recorded, per_stage)
-            self.group_orders.append(_pair_groups(state["param_groups"], ids, own[number], order.joined(per_stage)))
-            self._plans.append((state, [[ids[name] for name in group] for group in own[number]]))
-            _check_kind(optimizer, state["param_groups"])
-            for group, listed in zip(optimizer.param_groups, own[number], strict=True):
-                for parameter, name in zip(group["params"], listed, strict=True):
-                    _check_shapes(optimizer, name, parameter, state["state"].get(ids[name], {}))
+            self._matches.append(self._match(optimizer, state, recorded, own[number], per_stage))
 
-    def _identify(self, saved: Any, recorded: list[str] | None, stages: list[Groups]) -> dict[str, Hashable]:
-        """For each parameter that the file's optimizer had, its id there."""
-        groups = saved["param_groups"]
-        ids = [saved_id for group in groups for saved_id in group["params"]]
-        labels: list[Any] | None = None
-        if all(isinstance(saved_id, str) for saved_id in ids):
-            labels = ids
-        elif recorded is not None and sorted(ids) == list(range(len(recorded))):
-            labels = [recorded[saved_id] for saved_id in ids]
-        elif all("param_names" in group for group in groups):  # torch keeps the names that it was given
-            labels = [name for group in groups for name in group["param_names"]]
-        elif len(stages) == 1:
-            labels = self._as_stock_strategy_numbers(ids, list(saved["state"]), stages[0])
-        named = [self._first_name.get(self._names.get(name, name), name) for name in map(unwrapped, labels or ())]
-        live = {name for groups in stages for group in groups for name in group}
-        if (
-            labels is not None
-            and len(named) == len(ids)
-            and (set(named) == live or set(named) <= self._first_name.keys())
-        ):
-            return dict(zip(named, ids, strict=True))
+    @property
+    def group_orders(self) -> list[list[int]]:
+        """For each optimizer, which saved group each of its groups is."""
+        return [match.groups if match else [] for match in self._matches]
 
-        positional = order.unsplit_groups(stages, list(self._names.values()))
-        if positional is None:
-            raise _misfit(
-                "the file numbers parameters by position, and their order in the unsplit optimizer cannot be known; "
-                "every stage must have the same groups, and list each in the model's order"
+    def _match(
+        self, optimizer: Optimizer, state: object, recorded: list[str] | None, own: Groups, stages: list[Groups]
+    ) -> _Match | None:
+        """`None` if the optimizer is to get the state just as it was saved."""
+        if is_standard(state):
+            try:
+                ids = self._numbering.identify(state, recorded, stages)
+                groups = pair_groups(state["param_groups"], ids, own, order.joined(stages))
+            except CheckpointError:
+                if len(stages) > 1 or not _loads_itself(optimizer):
+                    raise
+                return None  # its own code may know what to make of it
+            match = _Match(groups, [[ids[name] for name in group] for group in own])
+            if not _loads_itself(optimizer):
+                _check_kind(optimizer, state["param_groups"])
+                for live, names in zip(optimizer.param_groups, own, strict=True):
+                    for parameter, name in zip(live["params"], names, strict=True):
+                        _check_shapes(optimizer, name, parameter, state["state"].get(ids[name], {}))
+            saved_order = [saved_id for group in state["param_groups"] for saved_id in group["params"]]
+            in_order = saved_order == [saved_id for group in match.ids for saved_id in group]
+            if in_order or not any(t.ndim for _, t in tensors_in([v for k, v in state.items() if k not in _STANDARD])):
+                return match
+        elif not _loads_itself(optimizer):
+            raise misfit("it has no 'state' and 'param_groups'")
+        live_names = [name for group in own for name in group]
+        saved = [self._numbering.renamed(name) for name in recorded or live_names]
+        if is_standard(state) or len(stages) > 1 or (saved != live_names and sorted(saved) == sorted(live_names)):
+            raise misfit(
+                f"{type(optimizer).__name__} saves state in a structure of its own, which can be loaded only into "
+                "the same parameters in the same order, on one pipeline stage"
             )
-        sizes, saved_sizes = [len(group) for group in positional], [len(group["params"]) for group in groups]
-        if sizes != saved_sizes:
-            raise _misfit(f"its parameter groups have the sizes {saved_sizes}, and this optimizer's have {sizes}")
-        flat = [name for group in positional for name in group]
-        # Where a hook has renamed some keys, the others must still stand where the file says.
-        if moved := [old for old, new in zip(named, flat, strict=False) if old != new and old in self._first_name]:
-            raise _misfit(f"some of its parameters are unknown here, and others have moved: {format_list(moved)}")
-        return dict(zip(flat, ids, strict=True))
-
-    def _as_stock_strategy_numbers(self, ids: list[int], with_state: list[Any], live: Groups) -> list[str] | None:
-        """The names, if the ids follow the model's order as in ModelParallelStrategy's files, not the optimizer's.
-
-        That strategy also sorts each group, so with one group only the order of the state gives it away.
-        """
-        names = dict(enumerate(dict.fromkeys(self._first_name.values())))
-        if not names.keys() >= set(ids):
-            return None
-        created = [names.get(saved_id) for saved_id in with_state]
-        stateful = set(created)
-        in_live_order = created == [name for group in live for name in group if name in stateful]
-        renumbered = self._gathered and in_live_order and with_state != sorted(with_state)
-        return [names[saved_id] for saved_id in ids] if renumbered or ids != list(range(len(ids))) else None
+        return None
 
     @without_collection()
-    def wants(self) -> list[ReadItem]:
-        self._wants: list[ReadItem] = []
-        self._state_dicts = []
-        self._arena = Arena()
-        for optimizer, (saved, ids), pairs in zip(self._optimizers, self._plans, self.group_orders, strict=True):
-            known = {saved_id for group in saved["param_groups"] for saved_id in group["params"]}
-            state = {key: self._place(v, None, key) for key, v in saved["state"].items() if key not in known}
-            groups = []
-            for live, paired, group_ids in zip(optimizer.param_groups, pairs, ids, strict=True):
-                settings = {key: value for key, value in saved["param_groups"][paired].items() if key != "param_names"}
-                groups.append(self._place(settings, None, "") | {"params": group_ids})
-                for parameter, saved_id in zip(live["params"], group_ids, strict=True):
-                    if saved_id in saved["state"]:
-                        old = optimizer.state.get(parameter)
-                        state[saved_id] = self._place(saved["state"][saved_id], parameter, "", old)
-            self._state_dicts.append({**saved, "state": state, "param_groups": groups})
-        return self._wants
+    def commit(self) -> list[ReadItem]:
+        """Call it once the parameters have their final shapes and memory."""
+        items: list[ReadItem] = []
+        parameters, ready = parameter_names(self._model), []
+        for number, (optimizer, state, match) in enumerate(
+            zip(self._optimizers, self._states, self._matches, strict=True)
+        ):
+            recorded = self._shards[number] if self._shards and len(self._shards) == len(self._states) else {}
+            by_torch = not _loads_itself(optimizer)
+            allocator = StateAllocator(
+                optimizer, by_torch, recorded, lambda n: parameters.get(self._numbering.renamed(n))
+            )
+            ready.append(allocator.placed(state) if match is None else _renumbered(optimizer, state, match, allocator))
+            items += allocator.items
+        self._states = ready
+        return items
 
     def finish(self) -> None:
-        for optimizer, state_dict in zip(self._optimizers, self._state_dicts, strict=True):
-            optimizer.load_state_dict(state_dict)
-
-    def _place(self, value: Any, parameter: Tensor | None, key: Hashable, old: Any = None) -> Any:
-        """`value` with a tensor to be filled in the place of each origin. State that is there already is reused."""
-        if isinstance(value, TensorSource):
-            tensor = _state_tensor(value, parameter, key, old, self._arena)
-            self._wants.append((value, tensor))
-            return tensor
-        if isinstance(value, dict):
-            old = old if isinstance(old, dict) else {}
-            return {k: self._place(v, parameter, k, old.get(k)) for k, v in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(self._place(item, parameter, key) for item in value)
-        return value
+        """After the transfer."""
+        states, self._states = self._states, []
+        for optimizer, state in zip(self._optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
 
 
-def _state_tensor(origin: TensorSource, parameter: Tensor | None, key: Hashable, old: Any, arena: Arena) -> Tensor:
-    if parameter is None or key == "step":
-        return torch.empty(origin.shape, dtype=origin.dtype, device="cpu")
-    if origin.shape == parameter.shape:
-        reusable = isinstance(old, Tensor) and (old.shape, old.dtype) == (parameter.shape, parameter.dtype)
-        reusable = reusable and getattr(old, "placements", None) == getattr(parameter, "placements", None)
-        if origin.dtype == parameter.dtype or (origin.dtype.is_floating_point and parameter.is_floating_point()):
-            return old if reusable else allocate_like(parameter, arena=arena)
-        return allocate_like(parameter).to(origin.dtype)
-    whole = torch.empty(origin.shape, dtype=origin.dtype, device=local(parameter).device)
-    if isinstance(parameter, DTensor) and origin.shape:  # such as Adafactor's row and column statistics
-        return wrap(whole, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim, origin.shape)
-    return whole
+_STANDARD = ("state", "param_groups")
 
 
-def _pair_groups(saved: list[Any], ids: dict[str, Hashable], own: Groups, everywhere: Groups) -> list[int]:
-    """For each of this rank's groups, the index of the saved group with the same parameters."""
-    live = [name for group in everywhere for name in group]
-    if lacking := [name for name in live if name not in ids]:
-        raise _misfit(f"the saved optimizer did not have {format_list(lacking)}")
-    if extra := sorted(ids.keys() - set(live)):
-        raise _misfit(f"the saved optimizer also had {format_list(extra)}")
-    group_of = {saved_id: index for index, group in enumerate(saved) for saved_id in group["params"]}
-    found = [{group_of[ids[name]] for name in group} for group in own]
-    taken = [index for indices in found for index in indices]
-    if any(len(indices) > 1 for indices in found) or len(set(taken)) < len(taken) or len(own) > len(saved):
-        raise _misfit("its parameter groups divide the parameters differently")
-    spare = [index for index in range(len(saved)) if index not in taken]
-    return [min(indices) if indices else spare.pop(0) for indices in found]
+def _renumbered(
+    optimizer: Optimizer, saved: OptimizerState, match: _Match, allocator: StateAllocator
+) -> dict[str, Any]:
+    """The state dict as this run's optimizer would have saved it on one device, with tensors to be filled."""
+    known = {saved_id for group in saved["param_groups"] for saved_id in group["params"]}
+    state = {key: allocator.placed(v, ("state", key)) for key, v in saved["state"].items() if key not in known}
+    groups, count = [], 0
+    for live, paired, ids in zip(optimizer.param_groups, match.groups, match.ids, strict=True):
+        numbers = range(count, count := count + len(ids))
+        settings = {key: value for key, value in saved["param_groups"][paired].items() if key != "param_names"}
+        settings = allocator.placed(settings, ("param_groups", paired), among=live["params"])
+        # torch searches this for each tensor, which in a list would take quadratic time.
+        groups.append(settings | {"params": numbers if allocator.by_torch else list(numbers)})
+        for number, parameter, saved_id in zip(numbers, live["params"], ids, strict=True):
+            if saved_id in saved["state"]:
+                state[number] = allocator.placed(saved["state"][saved_id], ("state", saved_id), parameter)
+    ours = {"state": state, "param_groups": groups}
+    return {key: ours[key] if key in ours else allocator.placed(value, (key,)) for key, value in saved.items()}
 
 
-def _check_kind(optimizer: Optimizer, groups: list[Any]) -> None:
+def _check_kind(optimizer: Optimizer, groups: Collection[OptimizerState]) -> None:
     # torch fills in the options that older releases lacked, but never these.
     defining = ("lr", "betas", "momentum", "alpha", "rho", "etas", "lambd", "lr_decay", "beta2_decay", "max_iter")
     if absent := [key for key in defining if key in optimizer.defaults and any(key not in group for group in groups)]:
-        raise _misfit(f"it was not saved by {type(optimizer).__name__}, since its groups lack {format_list(absent)}")
+        raise misfit(f"it was not saved by {type(optimizer).__name__}, since its groups lack {format_list(absent)}")
 
 
-def _check_shapes(optimizer: Optimizer, name: str, parameter: Tensor, state: Any) -> None:
+def _check_shapes(optimizer: Optimizer, name: str, parameter: Tensor, state: OptimizerState) -> None:
     """torch's own optimizers keep state of the parameter's shape. Of others' state nothing is known."""
     if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS):
         return
-    for key, value in state.items():
-        if isinstance(value, TensorSource) and value.shape and value.shape != parameter.shape:
+    for key, value in () if nn.parameter.is_lazy(parameter) else state.items():
+        if isinstance(value, Tensor) and value.shape and value.shape != parameter.shape:
             sizes = zip(value.shape, parameter.shape, strict=False)
             factored = key in ("row_var", "col_var") and all(size in (1, full) for size, full in sizes)
             if not factored and key != "step":
-                raise _misfit(f"{key} of {name} is {value.shape} in the file, {tuple(parameter.shape)} in the model")
-
-
-def reordered(state: Any, pairs: list[int]) -> Any:
-    """A scheduler's state, with its per-group lists following the optimizer's groups to their new places."""
-    if isinstance(state, list):
-        return [reordered(item, pairs) for item in state]
-    if not isinstance(state, dict) or pairs == list(range(len(pairs))):
-        return state
-    return {
-        key: [value[i] for i in pairs] if key in _PER_GROUP and len(value) > max(pairs) else reordered(value, pairs)
-        for key, value in state.items()
-    }
+                raise misfit(
+                    f"{key} of {name} is {tuple(value.shape)} in the file, {tuple(parameter.shape)} in the model"
+                )

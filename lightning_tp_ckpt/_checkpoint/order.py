@@ -6,7 +6,6 @@ functions return `None` rather than guess.
 
 import graphlib
 import itertools
-import weakref
 from collections.abc import Iterable, Sequence
 
 from torch import nn
@@ -16,12 +15,12 @@ from lightning_tp_ckpt._base.names import PlainNames
 Outline = list[str]
 Groups = list[list[str]]
 
-_known: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
+_KNOWN_ORDER = "_tp_ckpt_key_order"
 
 
 def remember(model: nn.Module, keys: Iterable[str]) -> None:
     """Records the order as it was seen whole: in the model before it was split, or in a checkpoint."""
-    _known[model] = list(keys)
+    vars(model)[_KNOWN_ORDER] = list(keys)
 
 
 def outline(model: nn.Module) -> Outline:
@@ -44,7 +43,7 @@ def outline(model: nn.Module) -> Outline:
 def unsplit_order(model: nn.Module, keys: Iterable[str], outlines: Sequence[Outline]) -> list[str] | None:
     """`keys` in the unsplit model's order."""
     keys = set(keys)
-    if keys <= set(known := _known.get(model, ())):
+    if keys <= set(known := vars(model).get(_KNOWN_ORDER, ())):
         return [key for key in known if key in keys]
     needed: dict[tuple[str, ...], set[str]] = {}
     for parts in (key.split(".") for key in keys):

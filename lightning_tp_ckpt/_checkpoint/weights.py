@@ -1,207 +1,224 @@
 """Loads a state dict into a model whose tensors may be sharded, tied, on the meta device, or another stage's."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
-from lightning_tp_ckpt._base.logs import log
-from lightning_tp_ckpt._base.memory import identity
-from lightning_tp_ckpt._base.names import PlainNames
-from lightning_tp_ckpt._base.trees import map_tensors
-from lightning_tp_ckpt._checkpoint.load_session import LoadSession, ReadItem
-from lightning_tp_ckpt._checkpoint.matching import Entry, Match, Matcher
-from lightning_tp_ckpt._deferred.sources import TensorSource
-from lightning_tp_ckpt._deferred.tensor import DeferredTensor, real, source_of
-from lightning_tp_ckpt._formats.opening import require_weights, same_values
+from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._checkpoint import naming, verdict
+from lightning_tp_ckpt._checkpoint.applying import apply_recording
+from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys, memory_key, versions_of, with_versions
+from lightning_tp_ckpt._checkpoint.naming import Weights
+from lightning_tp_ckpt._checkpoint.publishing import Publisher, uses_model
+from lightning_tp_ckpt._checkpoint.recording import IncompatibleKeys, Recording
+from lightning_tp_ckpt._checkpoint.scatter import ReadItem
+from lightning_tp_ckpt._checkpoint.verdict import Findings
+from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._deferred import operators
+from lightning_tp_ckpt._deferred.sources import LiveTensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._parallel import meta
-from lightning_tp_ckpt._sharding.layout import copy_share, local
-
-Preprocess = Callable[[dict[str, Any]], dict[str, Any]]
-
-_OWN: Any = object()
-"""Stands for the model's own tensor, which stays as it is."""
 
 
-def preprocessed(tree: Any, preprocess_fn: Preprocess | None) -> dict[str, Any]:
-    weights = require_weights(tree)
-    if preprocess_fn is None:
-        return weights
-    result = preprocess_fn(dict(weights))
-    if not isinstance(result, Mapping):
-        raise CheckpointError(f"preprocess_fn returned {type(result).__name__}, and must return the state dict")
-    return dict(result)
+def bulk_weights(state: Mapping[str, object]) -> set[int]:
+    """The ids of a state dict's tensors, but for extra state, which modules keep as they get it."""
+    return {id(value) for key, value in state.items() if not str(key).endswith("_extra_state")}
 
 
 class WeightLoad:
-    """In three steps, so that a caller can check more, and fill more, in between: `check`, `wants`, `finish`."""
+    """In steps, so that more can be checked before anything changes: `record`, then `commit`, a transfer, `finish`.
 
-    def __init__(self, source: LoadSession, model: nn.Module, device: torch.device | None = None) -> None:
-        self._source, self._model, self._device = source, model, device
-        self._plain = PlainNames(model)
-        self._kept: dict[str, Tensor] = {}
-        self._survey()
+    Every rank takes each step. With a `device`, the model ends up there.
+    """
 
-    def _survey(self) -> None:
-        self._state = self._model.state_dict(keep_vars=True)
-        self._raw = {self._plain(key): key for key in self._state}
-        self._targets = {name: self._state[key] for name, key in self._raw.items()}
-        tensors = meta.named_tensors(self._model)
-        if unbuilt := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
-            raise CheckpointError(f"{format_list(unbuilt)} have no shape yet\nRun a forward pass before loading.")
-        self._live = {identity(local(tensor)): tensor for tensor in tensors.values() if tensor.layout == torch.strided}
-        ties: dict[Hashable, str] = {}
-        self._entries: dict[str, Entry] = {}
-        self._all_live = True
-        for name, value in self._targets.items():
-            dense = isinstance(value, Tensor) and value.layout == torch.strided and not name.endswith("_extra_state")
-            key = identity(local(value)) if dense else None
-            self._all_live &= key in self._live
-            if key in self._live or (dense and isinstance(value, DTensor)):
-                live = self._live.get(key, value)
-                facts = tuple(value.shape), value.dtype, isinstance(live, nn.Parameter), live.requires_grad
-                self._entries[name] = Entry(ties.setdefault(key, name), *facts)
+    def __init__(
+        self, control: ControlGroup, reader: Reader, publisher: Publisher, model: nn.Module, device: torch.device | None
+    ) -> None:
+        self._control, self._reader, self._publisher, self._model = control, reader, publisher, model
+        self._moves, self._device = device is not None, device or _home_device(model)
+        self._recording: Recording | None = None
+        self._lists: IncompatibleKeys | None = None
+        self._own: dict[str, Tensor] = {}
+        self._unused: list[str] = []
+        self.keys = ModelKeys(model, control)
+        self.findings = Findings()
+        self.filled: list[Tensor] = []
+
+    def keep_own(self, state: Mapping[str, object], is_untouched: Callable[[object], bool]) -> None:
+        """Takes the entries of this rank's dict that rank 0's cannot stand for.
+
+        Those are the ones made of the model's tensors, and edits of keys that rank 0's stage does not have.
+        """
+        on_root = self.keys.stages[0]
+        memory: set[object] = set()
+        for key, value in state.items():
+            name = self.keys.plain(key) if isinstance(key, str) else key
+            if name not in self.keys.own or self.keys.own[name].shape is None or is_untouched(value):
+                continue
+            if isinstance(value, DeferredTensor):
+                is_own = uses_model(value.deferred.source)
+            elif is_dense_tensor(value):
+                memory = memory or {
+                    memory_key(self.keys.tensors[n]) for n, e in self.keys.own.items() if e.shape is not None
+                }
+                is_own = isinstance(value, DTensor) or memory_key(value) in memory  # type: ignore[arg-type]
             else:
-                self._entries[name] = Entry(name)
+                continue
+            if is_own or name not in on_root:
+                self._own[name] = value  # type: ignore[assignment]
+        stages = self._control.distinct((list(self.keys.own), list(self._own)))[0]
+        kept = {name for _, names in stages for name in names}
+        if partly := [name for held, names in stages for name in kept.intersection(held).difference(names)]:
+            raise CheckpointError(f"on_load_checkpoint kept the model's own {format_list(partly)} on some ranks only")
 
-    def check(self, weights: Any, *, strict: bool, prefix: str | None, training: bool, hooked: bool = False) -> Match:
-        """Matches rank 0's `weights` with the model. If `hooked`, every rank has them, as its hook left them."""
-        control = self._source.control
-        if hooked:
-            self._keep_own(weights, control.from_root(lambda: list(self._entries)))
-        self._stages = control.distinct((self._entries, list(self._kept)))[0]
-        extras: dict[str, Any] = {}
+    def without_own(self, state: Mapping[str, object]) -> Mapping[str, object]:
+        """On rank 0: its dict, with placeholders for the entries that each rank supplies itself."""
+        if not self._own:
+            return state
+        rest = {key: None if self.keys.plain(key) in self._own else value for key, value in state.items()}
+        return with_versions(rest, versions_of(state))
 
-        def decide() -> tuple[Match, dict[str, TensorSource]]:
-            entries = self._union()
-            kept = {name for _, names in self._stages for name in names}
-            if partly := [n for n in kept if any(n in held and n not in names for held, names in self._stages)]:
-                raise CheckpointError(
-                    f"on_load_checkpoint kept the model's own {format_list(partly)} on some ranks only"
-                )
-            reader = self._source.reader
-            match = Matcher(weights, entries, kept, self._model).match(
-                prefix, strict, lambda a, b: same_values(reader, a, b)
-            )
-            places = {}
-            for name, key in match.sources.items():
-                value = weights[key]
-                if entries[name].shape is None:
-                    extras[name] = value
-                elif not isinstance(value, DeferredTensor) and (isinstance(value, DTensor) or value.is_meta):
-                    raise CheckpointError(f"{key} is a meta tensor or a DTensor, and has no whole value to load")
-                else:
-                    aliased = not isinstance(value, DeferredTensor) and identity(value) in self._live
-                    places[name] = self._source.origin(value.clone() if aliased else value)
-                    reader.name(places[name], key)
+    def record_as_is(self, weights: Weights | None, strict: bool) -> bool:
+        """Tries rank 0's `weights`, if any, under the file's own names. Tells whether they fit."""
+        if not self._control.from_root(lambda: weights is not None):
+            return False
+        if (problem := self._record([weights] if weights else [], strict, as_is=True)) is not None:
+            self.undo()
+        return problem is None
+
+    def record(self, layers: Sequence[Weights], strict: bool, training: bool) -> None:
+        """Runs the model's load code on rank 0's `layers`, which have the model's names. Raises if they do not fit."""
+        if (problem := self._record(layers, strict, training=training)) is not None:
+            raise problem
+        naming.announce(layers)
+
+    @without_collection()
+    def _record(
+        self, layers: Sequence[Weights], strict: bool, training: bool = False, as_is: bool = False
+    ) -> CheckpointError | None:
+        control, keys = self._control, self.keys
+        state = None
+        if control.rank == 0:
+            state = self._without_aliases(naming.merged(layers, keys))
             if training:
-                self._refuse_ties_across_stages(places, entries)
-            _announce(match, control.name)
-            return match, places
+                naming.refuse_ties_across_stages(state, keys)
+        state = self._publisher.publish(state, bulk_weights)
+        self._recording = recording = Recording(self._model, self._publisher.scope, self._device)
+        state.update({name: self._deferred(value) for name, value in self._own.items()})
+        state = keys.as_the_model_names_it(state)
+        self.findings = found = Findings()
+        try:
+            recording.run(state, strict, lambda lists: self._review(lists, state))
+        except Exception as error:
+            if self._lists is not None:
+                self._note_keys()
+            if not (isinstance(error, RuntimeError) and found.read_error(error)):
+                if not as_is:
+                    raise
+                found.errors.append(str(error))
+        else:
+            self._note_keys()
+        self._note_dtypes(recording)
+        self._agree(strict)
+        files = {layer.label: layer.state for layer in layers}
+        text = control.from_root(lambda: (problem := verdict.problem(self.findings, files)) and str(problem))
+        return CheckpointError(text) if text else None
 
-        match, self._places = control.from_root(decide)
-        self._extras = {}
-        if len(match.sources) > len(self._places):
-            shared = self._source.publish(extras)
-            self._extras = {name: map_tensors(value, real) for name, value in shared.items() if name in self._raw}
-        return match
+    def _without_aliases(self, state: dict[str, object]) -> dict[str, object]:
+        """`preprocess_fn` may return the model's own tensors, which the transfer would overwrite as it reads them."""
+        held = {k: v for k, v in state.items() if is_dense_tensor(v) and not isinstance(v, DeferredTensor)}
+        if wrong := [key for key, value in held.items() if isinstance(value, DTensor) or value.is_meta]:  # type: ignore[attr-defined]
+            raise CheckpointError(f"{wrong[0]} is a meta tensor or a DTensor, and has no whole value to load")
+        if held:
+            tensors = meta.named_tensors(self._model).values()
+            memory = {memory_key(t)[0] for t in tensors if is_dense_tensor(t) and not nn.parameter.is_lazy(t)}  # type: ignore[index]
+            copies = {key: value.clone() for key, value in held.items() if memory_key(value)[0] in memory}  # type: ignore
+            return with_versions(state | copies, versions_of(state))
+        return state
 
-    def wants(self) -> list[ReadItem]:
-        """Gives the model memory, initialises what the checkpoint lacks, and lists what it is to fill."""
-        moved = any(tensor.is_meta for tensor in self._live.values())
-        if moved:
-            meta.materialize(self._model, self._device or _home_device(self._model))
-        if self._device is not None and any(tensor.device != self._device for tensor in self._live.values()):
-            self._model.to(self._device)
-            moved = True
-        if moved:
-            self._survey()
-        names = [name for name in self._places if name in self._entries and self._entries[name].tie == name]
-        supplied = [self._targets[name] for name in self._targets if self._kept.get(name, _OWN) is not _OWN]
-        supplied += [self._targets[name] for name in names]
-        self.filled = [self._live.get(identity(local(tensor)), tensor) for tensor in supplied]
-        meta.initialize(self._model, self._source.control.from_root(torch.initial_seed), self.filled)
-        return [(self._places[name], self._targets[name]) for name in names]
+    def _deferred(self, value: Tensor) -> Tensor:
+        if isinstance(value, DeferredTensor):
+            return value
+        same = (t for t in self.keys.tensors.values() if is_dense_tensor(t) and memory_key(t) == memory_key(value))
+        return DeferredTensor(LiveTensor(next(same, value)), self._publisher.scope)
+
+    def _review(self, lists: IncompatibleKeys, state: Collection[str]) -> None:
+        """Takes out of torch's lists what is no fault: a tied name, and what a transformers model says to ignore."""
+        assert self._recording is not None
+        self._lists, plain = lists, self.keys.plain
+        if any(lists):
+            ignorable, is_written = huggingface.Ignorable(self._model), self._recording.is_written
+            written = {plain(name) for name, now in meta.named_tensors(self._model).items() if is_written(now)}
+            written = {self.keys.own[name].tie for name in written if name in self.keys.own}
+            excused = {name for name, entry in self.keys.own.items() if entry.tie in written}
+            missing, unexpected = lists
+            missing[:] = [key for key in missing if plain(key) not in excused and not ignorable.if_missing(plain(key))]
+            unexpected[:] = [key for key in unexpected if not ignorable.if_extra(plain(key))]
+        if len(self.keys.stages) > 1:  # only all stages together can tell
+            self._unused = [*lists.unexpected_keys, *(key for key in state if self.keys.is_elsewhere(key))]
+            lists.unexpected_keys.clear()
+
+    def _note_keys(self) -> None:
+        if self._lists is not None:
+            unexpected = self._unused if len(self.keys.stages) > 1 else self._lists.unexpected_keys
+            self.findings.missing = list(map(self.keys.plain, self._lists.missing_keys))
+            self.findings.unexpected = list(map(self.keys.plain, unexpected))
+
+    def _note_dtypes(self, recording: Recording) -> None:
+        """Notes the floating-point parameters that get 8-bit values as they are."""
+        narrow = {}
+        for _, _, before, after, _ in recording.changes:
+            if isinstance(after, DeferredTensor) and after.dtype.itemsize > 1 and after.is_floating_point():
+                dtype = operators.without_cast(after.deferred.source).dtype
+                if dtype.itemsize == 1 and dtype != torch.bool and isinstance(before, nn.Parameter):
+                    narrow[id(before)] = dtype
+        for name, tensor in self.keys.tensors.items() if narrow else ():
+            if (found := narrow.get(id(tensor))) is not None and found.is_floating_point:
+                self.findings.upcast_fp8.append(name)
+            elif found is not None:
+                self.findings.quantized.append(f"{name} is {found}")
+
+    def _agree(self, strict: bool) -> None:
+        found = verdict.combined(self._control.distinct(self.findings)[0])
+        staged = len(self.keys.stages) > 1
+        self.findings = replace(found, refused=found.refused or (strict and staged and bool(found.unexpected)))
+
+    def undo(self) -> None:
+        """Before `commit`: takes back what the load code has done to the modules' attributes."""
+        if self._recording is not None:
+            self._recording.undo()
+        self._recording = self._lists = None
+
+    def commit(self) -> list[ReadItem]:
+        assert self._recording is not None
+        seed = self._control.from_root(torch.initial_seed)
+        items = apply_recording(self._recording, self._model, self._publisher.scope, self._device, self._moves, seed)
+        self.filled = [item.target for item in items]
+        return items
 
     def finish(self) -> None:
-        with torch.no_grad():
-            for name, value in self._kept.items():
-                target = self._targets[name]
-                if isinstance(value, DTensor):
-                    target.copy_(value if isinstance(target, DTensor) else value.full_tensor())
-                elif value is not _OWN:
-                    copy_share(target, value)
+        """After the transfer."""
+        assert self._recording is not None
         meta.mark_filled(self._model)
-        if not self._all_live or any(map(_customises_loading, self._model.modules())):
-            # The tensors are in place, and copying one onto itself is free. This call is for the hooks.
-            state: Any = OrderedDict((self._raw[name], self._extras.get(name, v)) for name, v in self._targets.items())
-            state._metadata = getattr(self._state, "_metadata", None)
-            self._model.load_state_dict(state, strict=False)
-
-    def _keep_own(self, weights: Mapping[str, Any], on_root: list[str]) -> None:
-        """Notes the entries that only this rank can supply: its own tensors, and edits that rank 0 cannot have made."""
-        root = set(on_root)
-        for key, value in weights.items():
-            name = self._plain(key) if isinstance(key, str) else key
-            if source_of(value) or not isinstance(value, Tensor) or self._entries.get(name, Entry("")).shape is None:
-                continue
-            value, target = real(value), self._targets[name]
-            if identity(local(value)) == identity(local(target)):
-                self._kept[name] = _OWN
-            elif value.shape == target.shape and not value.is_meta and (isinstance(value, DTensor) or name not in root):
-                self._kept[name] = value.detach().clone()
-
-    def _union(self) -> dict[str, Entry]:
-        union: dict[str, Entry] = {}
-        for entries, _ in self._stages:
-            for name, entry in entries.items():
-                if union.setdefault(name, entry).shape != entry.shape:
-                    raise CheckpointError(
-                        f"{name} is {union[name].shape} on one rank and {entry.shape} on another\n"
-                        "Shard with DTensors, and keep the unsplit model's names on every pipeline stage."
-                    )
-        return union
-
-    def _refuse_ties_across_stages(self, places: dict[str, TensorSource], entries: dict[str, Entry]) -> None:
-        first: dict[TensorSource, str] = {}
-        for name, origin in places.items():
-            if entries[name].trainable and 0 not in origin.shape:
-                other = first.setdefault(origin, name)
-                if not any(name in held and other in held for held, _ in self._stages):
-                    raise CheckpointError(
-                        f"{other} and {name} are tied in the file, and training on different pipeline stages "
-                        "would let them drift apart\nUntie them in the model and the file, or freeze them."
-                    )
-
-
-def _announce(match: Match, name: str) -> None:
-    if any(match.shift):
-        log.info(f"The keys of {name} fit the model after {match.shift}")
-    for title, keys in (("lacks", match.missing), ("has no place in the model for", match.unexpected)):
-        if keys:
-            log.warning(
-                f"{name} {title} {len(keys)} key{'s' * (len(keys) > 1)}, skipped as not strict: {format_list(keys)}"
-            )
+        self._recording.run_post_hooks()
+        if self.findings.missing or self.findings.unexpected:  # a post-hook may have excused some
+            self._note_keys()
+            self._agree(strict=False)
+        self._recording, self._own = None, {}
+        if self._control.rank == 0:
+            verdict.warn(self.findings, self._control.name)
 
 
 def _home_device(model: nn.Module) -> torch.device:
-    kinds = {t.device_mesh.device_type if isinstance(t, DTensor) else t.device.type for t in model.parameters()}
-    return torch.device("cuda", torch.cuda.current_device()) if "cuda" in kinds else torch.device("cpu")
-
-
-def _customises_loading(module: nn.Module) -> bool:
-    kind = type(module)
-    overrides = (kind._load_from_state_dict, kind.load_state_dict)
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooks) or not all(method.__module__.startswith("torch.nn.") for method in overrides)
-
-
-def followed(before: Mapping[str, Any], after: Any, match: Match) -> dict[str, str]:
-    """The model's name for each key that the file had, in its order, through whatever a hook has renamed."""
-    renamed = {id(value): key for key, value in reversed(after.items())}
-    keys = {key: key if after.get(key) is value else renamed.get(id(value), key) for key, value in before.items()}
-    return {key: match.names.get(now, now) for key, now in keys.items()}
+    """Where a model that is partly on the meta device belongs."""
+    tensors = [tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor)]
+    if (real := next((t.device for t in tensors if t.is_cuda), None)) is not None:
+        return real
+    on_gpu = any(isinstance(t, DTensor) and t.device_mesh.device_type == "cuda" for t in tensors)
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")

@@ -1,11 +1,20 @@
-"""Where the values of a checkpoint's tensor are. These records are small, and mean the same on every rank."""
+"""Expressions that say where a tensor's values come from.
+
+A source is immutable plain data with a `shape` and a `dtype`, so it can be sent to whichever rank evaluates it. The
+leaves are tensors in a file or in memory. The other nodes rearrange them or compute on them.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
+from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._sharding.boxes import Box, Shape
+
+T = TypeVar("T")
 
 # Limits on what an index may ask of us. Real models stay orders of magnitude below them.
 MAX_TENSORS = 1_000_000
@@ -34,54 +43,121 @@ class FileTensor(NamedTuple):
     dtype: torch.dtype
 
 
-class ChunkedTensor(NamedTuple):
-    """A tensor that was saved in pieces."""
-
-    tiles: tuple[tuple[Box, FileTensor], ...]
-    shape: Shape
-    dtype: torch.dtype
-
-
-class InMemoryTensor(NamedTuple):
-    """A tensor in rank 0's memory, such as the result of a hook."""
+class PublishedTensor(NamedTuple):
+    """How every rank refers to a source that only rank 0 knows: by its number there."""
 
     number: int
     shape: Shape
     dtype: torch.dtype
 
 
-TensorSource = FileTensor | ChunkedTensor | InMemoryTensor
+class InMemoryTensor:
+    """Values in this process, such as a hook's own. Nothing may change them afterwards."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.shape, self.dtype = values.detach(), tuple(values.shape), values.dtype
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles as bytes, so that equal values give equal pickles on every rank."""
+        values = self.values.cpu().resolve_conj().resolve_neg().contiguous()
+        return _from_bytes, (bytes(byte_view(values)), self.shape, self.dtype)
 
 
-def nbytes(origin: TensorSource) -> int:
-    return math.prod(origin.shape) * origin.dtype.itemsize
+def _from_bytes(data: bytes, shape: Shape, dtype: torch.dtype) -> InMemoryTensor:
+    values = torch.empty(shape, dtype=dtype, device="cpu")
+    byte_view(values)[:] = data
+    return InMemoryTensor(values)
 
 
-def stored_parts(origin: TensorSource) -> list[FileTensor]:
-    if isinstance(origin, ChunkedTensor):
-        return [stored for _, stored in origin.tiles]
-    return [origin] if isinstance(origin, FileTensor) else []
+class LiveTensor:
+    """The present values of a model's tensor, which may be a DTensor. It never leaves its rank."""
+
+    __slots__ = ("dtype", "shape", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), tensor.dtype
 
 
-def position(origin: TensorSource) -> tuple[int, int]:
+class ChunkedTensor(NamedTuple):
+    """A tensor made of tiles that cover it exactly once: saved shards, or the result of `cat`, padding or an edit."""
+
+    tiles: tuple[tuple[Box, "TensorSource"], ...]
+    shape: Shape
+    dtype: torch.dtype
+
+
+class View(NamedTuple):
+    """`as_strided` of `base`, whose elements count as lying in row-major order."""
+
+    base: "TensorSource"
+    shape: Shape
+    stride: Shape
+    offset: int
+    dtype: torch.dtype
+
+
+class Call(NamedTuple):
+    """One output of an ATen operator, such as "mul.Tensor", with sources in the places of its tensor arguments.
+
+    If it is `pointwise`, a box of the result needs only that box of each argument.
+    """
+
+    operator: str
+    args: tuple[object, ...]
+    kwargs: tuple[tuple[str, object], ...]
+    shape: Shape
+    dtype: torch.dtype
+    pointwise: bool
+    output: int = 0
+
+
+TensorSource = FileTensor | PublishedTensor | InMemoryTensor | LiveTensor | ChunkedTensor | View | Call
+
+
+def nbytes(source: TensorSource) -> int:
+    return math.prod(source.shape) * source.dtype.itemsize
+
+
+def map_arguments(arguments: T, kind: type | object, replace: Callable[..., object]) -> T:
+    """An operator's arguments, with each of type `kind` replaced, in nested lists too."""
+    if isinstance(arguments, kind):  # type: ignore[arg-type]
+        return replace(arguments)  # type: ignore[return-value]
+    if isinstance(arguments, list | tuple):
+        return tuple(map_arguments(item, kind, replace) for item in arguments)  # type: ignore[return-value]
+    if isinstance(arguments, dict):
+        return {key: map_arguments(item, kind, replace) for key, item in arguments.items()}  # type: ignore[return-value]
+    return arguments
+
+
+def operands(source: TensorSource) -> list[TensorSource]:
+    if isinstance(source, ChunkedTensor):
+        return [tile for _, tile in source.tiles]
+    if isinstance(source, View):
+        return [source.base]
+    found: list[TensorSource] = []
+    if isinstance(source, Call):
+        map_arguments((source.args, source.kwargs), TensorSource, found.append)
+    return found
+
+
+def leaves(source: TensorSource) -> Iterator[TensorSource]:
+    if not isinstance(source, ChunkedTensor | View | Call):
+        yield source
+    for operand in operands(source):
+        yield from leaves(operand)
+
+
+def stored_parts(source: TensorSource) -> list[FileTensor]:
+    """The parts of files that the source reads."""
+    return [source] if type(source) is FileTensor else [leaf for leaf in leaves(source) if isinstance(leaf, FileTensor)]
+
+
+def position(source: TensorSource) -> tuple[int, int]:
     """A sort key that gives file order."""
-    if isinstance(origin, InMemoryTensor):
-        return -1, origin.number
-    return min(((part.blob.file, part.blob.start + part.offset) for part in stored_parts(origin)), default=(0, 0))
+    return min(((part.blob.file, part.blob.start + part.offset) for part in stored_parts(source)), default=(-1, 0))
 
 
-def storage_order(origin: TensorSource) -> Shape | None:
-    """The dims from outermost to innermost in the file, if that is not their usual order."""
-    if not isinstance(origin, FileTensor) or len(origin.shape) < 2:
-        return None
-    steps = [step for step, size in zip(origin.stride, origin.shape, strict=True) if size > 1]
-    if steps == sorted(steps, reverse=True):
-        return None
-    return tuple(sorted(range(len(origin.shape)), key=lambda dim: -origin.stride[dim]))
-
-
-def permuted(origin: TensorSource, order: Shape | None) -> TensorSource:
-    if order is None:
-        return origin
-    assert isinstance(origin, FileTensor)
-    return origin._replace(shape=tuple(origin.shape[d] for d in order), stride=tuple(origin.stride[d] for d in order))
+def cost(source: TensorSource) -> int:
+    """How many nodes are evaluated for one element, at most."""
+    costs = [cost(operand) for operand in operands(source)]
+    return 1 + (max(costs, default=0) if isinstance(source, ChunkedTensor) else sum(costs))

@@ -1,107 +1,374 @@
-"""A tensor whose values stay in the checkpoint until something uses them."""
+"""A tensor that records what is done to it, and has values only when something needs them.
+
+As in torch, a tensor is a shape, strides and an offset over a storage, and views share the storage. Here the storage
+holds an expression, which an edit in place replaces. So an edit reaches every alias, and reads nothing.
+"""
 
 import contextlib
-import gc
+import copy
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._deferred.sources import TensorSource
+from lightning_tp_ckpt._base.memory import allocate
+from lightning_tp_ckpt._deferred import operators, sources, views
+from lightning_tp_ckpt._deferred.sources import FileTensor, InMemoryTensor, LiveTensor, TensorSource, map_arguments
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, span
 
-Fetch = Callable[[TensorSource], Tensor]
+aten = torch.ops.aten
 
-_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "nbytes", "itemsize")
-_FLAGS = ("is_meta", "is_cpu", "is_cuda", "is_sparse", "is_quantized", "is_nested", "is_leaf")
-_METHODS = ("size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "__len__")
-_NEEDS_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES + _FLAGS),
-    *(getattr(Tensor, name) for name in _METHODS),
-    torch.is_floating_point,
-    torch.numel,
-}
-_SAME_VALUES = {Tensor.cpu, Tensor.contiguous}
+CPU = torch.device("cpu")
+_MOST_COST = 100  # of an expression; a longer one is evaluated at once
+_KEEP_BYTES = 2**20  # a storage up to this size keeps its values once it was asked for some
 
-_living: weakref.WeakValueDictionary[int, "DeferredTensor"] = weakref.WeakValueDictionary()
+
+class DeferredScope:
+    """The deferred tensors of one open checkpoint. `read(source, box, out)` fills any tensor with a box's values."""
+
+    def __init__(self, read: Callable[[TensorSource, Box, Tensor], None]) -> None:
+        self.read = read
+        self.living: weakref.WeakValueDictionary[int, DeferredTensor] = weakref.WeakValueDictionary()
+
+    def evaluate(self, source: TensorSource, device: torch.device = CPU) -> Tensor:
+        values = allocate(source.shape, source.dtype, device)
+        self.read(source, Box.whole(source.shape), values)
+        return values
+
+
+class DeferredStorage:
+    """The elements of `source` in row-major order, until something needs real memory. Then they are in `values`."""
+
+    __slots__ = ("edited", "scope", "source", "values")
+
+    def __init__(self, source: TensorSource, scope: DeferredScope) -> None:
+        self.source, self.scope = source, scope
+        self.values: Tensor | None = None
+        self.edited = False
 
 
 class DeferredTensor(Tensor):
-    """Acts as a CPU tensor. The first operation that needs values fetches them, and all later ones act on those."""
+    """Acts as an ordinary tensor. Most operators give another deferred one, and the rest evaluate their arguments."""
 
-    origin: TensorSource
-    fetch: Fetch
-    value: Tensor | None
+    deferred: DeferredStorage
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, origin: TensorSource, fetch: Fetch) -> "DeferredTensor":
-        self = Tensor._make_wrapper_subclass(cls, origin.shape, dtype=origin.dtype, device=torch.device("cpu"))
-        self.origin, self.fetch, self.value = origin, fetch, None
-        _living[id(self)] = self
-        return self
+    def __new__(cls, source: TensorSource, scope: DeferredScope, device: torch.device = CPU) -> "DeferredTensor":
+        return cls.over(DeferredStorage(source, scope), source.shape, None, 0, source.dtype, device)
 
-    def __init__(self, origin: TensorSource, fetch: Fetch) -> None:
+    def __init__(self, source: TensorSource, scope: DeferredScope, device: torch.device = CPU) -> None:
         pass
 
-    def fetched(self) -> Tensor:
-        if self.value is None:
-            self.value = self.fetch(self.origin)
-        return self.value
+    @staticmethod
+    def over(
+        storage: DeferredStorage,
+        shape: Sequence[int],
+        stride: Sequence[int] | None,
+        offset: int,
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+    ) -> "DeferredTensor":
+        """A view of a storage."""
+        self = Tensor._make_wrapper_subclass(DeferredTensor, shape, stride, offset or None, dtype=dtype, device=device)
+        self.deferred = storage
+        storage.scope.living[id(self)] = self
+        return self
 
-    def become_ordinary(self) -> None:
-        value = self.fetched()
-        _living.pop(id(self), None)
-        with contextlib.suppress(RuntimeError):  # refused while referred to weakly; it then goes on forwarding
-            torch.utils.swap_tensors(self, value.detach())
+    def source(self) -> TensorSource:
+        """An expression for the values that the tensor has now."""
+        base, dtype = self.deferred.source, self.dtype
+        if self.deferred.values is not None:
+            return InMemoryTensor(self.real_view().clone())
+        if self.is_whole():
+            return base
+        shape, stride, offset = self.geometry()
+        if dtype == base.dtype:
+            source = views.view(base, shape, stride, offset)
+        elif isinstance(base, FileTensor) and is_dense(base.shape, base.stride):
+            source = FileTensor(base.blob, base.offset + offset * dtype.itemsize, shape, stride, dtype)
+        elif dtype.itemsize == base.dtype.itemsize:
+            source = operators.mapped("view.dtype", views.view(base, shape, stride, offset), dtype, dtype)
+        else:
+            return InMemoryTensor(self.real_view().clone())
+        source = operators.mapped("conj_physical.default", source, dtype) if self.is_conj() else source
+        return operators.mapped("neg.default", source, dtype) if self.is_neg() else source
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        if self.value is not None:
-            return repr(self.value)
-        return f"<tensor in a checkpoint: {self.origin.shape}, {self.origin.dtype}>"
+    def geometry(self) -> tuple[Shape, Shape, int]:
+        return tuple(self.shape), self.stride(), int(self.storage_offset())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return DeferredTensor(self.origin, self.fetch) if self.value is None else self.value.clone()
+    def is_plain_view(self) -> bool:
+        """Whether the tensor shows its storage's elements as they are."""
+        return self.dtype == self.deferred.source.dtype and not (self.is_conj() or self.is_neg())
+
+    def is_whole(self) -> bool:
+        """Whether the tensor is exactly its storage's source."""
+        shaped = self.shape == self.deferred.source.shape and self.is_contiguous() and not self.storage_offset()
+        return shaped and self.is_plain_view()
+
+    def real_view(self) -> Tensor:
+        """An ordinary tensor that aliases this one. The whole storage is evaluated for it, once."""
+        storage = self.deferred
+        if storage.values is None:
+            storage.values = storage.scope.evaluate(storage.source, self.device)
+            storage.source = operators.zeros(storage.source.shape, storage.source.dtype)  # frees its operands
+            storage.edited = True
+        return self._on(storage.values.untyped_storage())
+
+    def evaluated(self) -> Tensor:
+        """An ordinary tensor with the same values, for reading only."""
+        base = self.deferred.source
+        keeps = sources.nbytes(base) <= _KEEP_BYTES and LiveTensor not in map(type, sources.leaves(base))
+        if keeps or self.deferred.values is not None:
+            return self.real_view()
+        return self.deferred.scope.evaluate(self.source(), self.device)
+
+    def become(self, ordinary: Tensor) -> None:
+        """Turns this very object into `ordinary`, so that whoever has kept it keeps an ordinary tensor."""
+        self.deferred.scope.living.pop(id(self), None)
+        new = nn.Parameter(ordinary, self.requires_grad) if isinstance(self, nn.Parameter) else ordinary
+        vars(new).update({key: value for key, value in vars(self).items() if key not in ("deferred", "_is_param")})
+        try:
+            torch.utils.swap_tensors(self, new)
+        except RuntimeError:  # refused while it is referred to weakly or from C++; it then goes on forwarding
+            self.rebind(ordinary)
+
+    def rebind(self, other: Tensor) -> None:
+        """Makes this tensor an alias of `other`, as assigning to `.data` does."""
+        if isinstance(other, DTensor):
+            other = DeferredTensor(LiveTensor(other), self.deferred.scope, other.device)
+        if isinstance(other, DeferredTensor):
+            storage = other.deferred
+        else:
+            memory = other.untyped_storage()
+            flat = torch.empty(0, dtype=other.dtype, device=other.device).set_(memory)
+            storage = DeferredStorage(operators.zeros(tuple(flat.shape), flat.dtype), self.deferred.scope)
+            storage.values, storage.edited = flat, True
+        place = other.shape, other.stride(), int(other.storage_offset())
+        Tensor.data.__set__(self, self.over(storage, *place, other.dtype, other.device))  # type: ignore[attr-defined]
+        self.deferred = storage
+
+    def _on(self, memory: torch.UntypedStorage) -> Tensor:
+        shape, stride, offset = self.geometry()
+        tensor = torch.empty(0, dtype=self.dtype, device=memory.device).set_(memory, offset, shape, stride)
+        tensor = tensor.conj() if self.is_conj() else tensor
+        return tensor._neg_view() if self.is_neg() else tensor
+
+    def _on_meta(self) -> Tensor:
+        return self._on(torch.UntypedStorage(sources.nbytes(self.deferred.source), device="meta"))
+
+    def _like(self, result: Tensor, storage: DeferredStorage, device: torch.device) -> "DeferredTensor":
+        new = self.over(storage, result.shape, result.stride(), int(result.storage_offset()), result.dtype, device)
+        torch._C._set_conj(new, result.is_conj())
+        torch._C._set_neg(new, result.is_neg())
+        return new
+
+    def _write(self, value: TensorSource) -> None:
+        storage, (_, stride, offset) = self.deferred, self.geometry()
+        deferrable = storage.values is None and self.is_plain_view() and sources.cost(value) <= _MOST_COST
+        if deferrable and (source := views.written(storage.source, stride, offset, value)) is not None:
+            storage.source, storage.edited = source, True
+        else:
+            self.real_view().copy_(storage.scope.evaluate(value))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatch(func, args, kwargs or {})
+
+    # What follows does not pass through torch's dispatcher.
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> "DeferredTensor":  # type: ignore[override]
+        """A shortcut for the copy that `load_state_dict` makes of every tensor."""
+        storage = self.deferred
+        simple = isinstance(other, DeferredTensor) and other.shape == self.shape and not torch.is_grad_enabled()
+        if simple and storage.values is None and self.is_whole():
+            storage.source, storage.edited = operators.cast(other.source(), self.dtype), True  # type: ignore[attr-defined]
+            return self
+        return super().copy_(other, non_blocking)  # type: ignore[return-value]
+
+    data = property(Tensor.detach, rebind)  # type: ignore[assignment]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.real_view().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.evaluated().tolist()
+
+    def data_ptr(self) -> int:
+        return self.real_view().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.real_view().untyped_storage()
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self if cls is Tensor else self.real_view().as_subclass(cls)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.real_view().__dlpack__(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.fetched().__reduce_ex__(protocol)
+        values = self.evaluated()
+        return (nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values).__reduce_ex__(2)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
-        if isinstance(first, DeferredTensor) and func is Tensor.detach:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if (storage := memo.get(id(self.deferred))) is None:
+            storage = memo[id(self.deferred)] = copy.copy(self.deferred)
+            storage.values = None if storage.values is None else storage.values.clone()
+        new = self._like(self, storage, self.device)
+        return nn.Parameter(new, self.requires_grad) if isinstance(self, nn.Parameter) else new
+
+    def __format__(self, specification: str) -> str:
+        return format(self.evaluated(), specification) if not self.ndim else super().__format__(specification)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.deferred.values is not None:
+            return repr(self.real_view())
+        return f"<tensor in a checkpoint: {tuple(self.shape)}, {self.dtype}>"
+
+
+def _dispatch(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors: list[Tensor] = []
+    map_arguments((args, kwargs), Tensor, tensors.append)
+    first = args[0] if args else None
+    if func.namespace == "aten":
+        # Under inference mode, torch leaves it to us to break such an operator into simpler ones.
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            return func.decompose(*args, **kwargs)
+        if isinstance(first, DeferredTensor) and (func.is_view or func is aten._unsafe_view.default):
+            return _view(func, first, args[1:], kwargs)
+        if isinstance(first, DeferredTensor) and torch.Tag.inplace_view in func.tags:
+            return _change_geometry(func, first, args[1:], kwargs)
+        if func is aten.copy_.default and _is_ordinary(first) and type(args[1]) is DeferredTensor:
+            source = views.expanded(args[1].source(), tuple(args[1].expand_as(first).shape))
+            args[1].deferred.scope.read(source, Box.whole(source.shape), first.detach())  # type: ignore[union-attr]
             return first
-        if isinstance(first, DeferredTensor) and func is Tensor.requires_grad_:  # as `nn.Parameter(lazy)` calls it
-            first.become_ordinary()
-        elif isinstance(first, DeferredTensor) and first.value is None:
-            if func in _NEEDS_NO_VALUES:
-                with torch._C.DisableTorchFunctionSubclass():
-                    return func(*args, **(kwargs or {}))
-            if func in _SAME_VALUES and len(args) == 1 and not kwargs:
-                return first
-            if func is Tensor.clone:
-                return DeferredTensor(first.origin, first.fetch)
-        return cls.__torch_dispatch__(func, types, args, kwargs)
+    changed = _changed_arguments(func, args, kwargs)
+    if _can_wait(func, tensors, changed, first):
+        with contextlib.suppress(_NeedsValues):
+            return _record(func, args, kwargs, tensors, bool(changed))
+    values = {id(t): t.real_view() for t in changed if isinstance(t, DeferredTensor)}
+    real_args, real_kwargs = map_arguments(
+        (args, kwargs),
+        DeferredTensor,
+        lambda tensor: values[id(tensor)] if id(tensor) in values else tensor.evaluated(),
+    )
+    result = func(*real_args, **real_kwargs)
+    for tensor in changed:
+        if id(tensor) in values and values[id(tensor)].shape != tensor.shape:  # an `out=` that was resized
+            tensor.rebind(values[id(tensor)])  # type: ignore[attr-defined]
+    return next((tensor for tensor in changed if values.get(id(tensor)) is result), result) if values else result
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(DeferredTensor, DeferredTensor.fetched, (args, kwargs or {}))
-        return func(*args, **kwargs)
+
+class _NeedsValues(Exception):
+    """The operator cannot be recorded."""
 
 
-def supply_survivors(*fetches: Fetch) -> None:
-    """Turns the lazy tensors that someone has kept into ordinary ones, before their checkpoint is closed."""
-    if any(lazy.fetch in fetches and lazy.value is None for lazy in _living.values()):
-        gc.collect()
-    for lazy in [lazy for lazy in _living.values() if lazy.fetch in fetches]:
-        lazy.become_ordinary()
+def _is_ordinary(tensor: object) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense_tensor(tensor) and not tensor.is_meta  # type: ignore[attr-defined]
+
+
+def is_dense_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def _changed_arguments(func: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    changed: list[Tensor] = []
+    for number, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            map_arguments(args[number] if number < len(args) else kwargs.get(argument.name), Tensor, changed.append)
+    return changed
+
+
+def _can_wait(func: OpOverload, tensors: list[Tensor], changed: list[Tensor], first: object) -> bool:
+    """A random operator cannot: it must draw once, and in its turn."""
+    if func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags:
+        return False
+    if not all(isinstance(tensor, DeferredTensor | DTensor) or _is_ordinary(tensor) for tensor in tensors):
+        return False
+    if changed:
+        return len(changed) == 1 and changed[0] is first and source_of(first) is not None
+    return any(isinstance(tensor, DeferredTensor) and tensor.deferred.values is None for tensor in tensors)
+
+
+def _meta_twin(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DeferredTensor):
+        return tensor._on_meta()
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _operand(tensor: Tensor) -> TensorSource:
+    if isinstance(tensor, DeferredTensor):
+        return tensor.source()
+    return LiveTensor(tensor.clone()) if isinstance(tensor, DTensor) else InMemoryTensor(tensor.detach().clone())
+
+
+def _record(func: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], in_place: bool) -> Any:
+    """Runs the operator on the meta device, to learn its results' shapes, strides and dtypes, and keeps the call."""
+    deferred = next(tensor for tensor in tensors if isinstance(tensor, DeferredTensor))
+    device = kwargs.get("device") or next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
+    try:
+        meta_args, meta_kwargs = map_arguments((args, kwargs), Tensor, _meta_twin)
+        result = func(*meta_args, **meta_kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
+    except Exception as error:  # its shape depends on the values; or the call is wrong, which the real one will say
+        raise _NeedsValues from error
+    outputs = list(result) if isinstance(result, list | tuple) else [result]
+    if device.type == "meta":
+        return result
+    if not all(map(is_dense_tensor, outputs)) or kwargs.get("pin_memory"):
+        raise _NeedsValues
+    operands, keywords = map_arguments((args, kwargs), Tensor, _operand)
+    made = []
+    for number, output in enumerate(outputs):
+        value = operators.express(func, operands, keywords, tuple(output.shape), output.dtype, number)
+        if in_place:
+            deferred._write(value)
+            return deferred
+        order = views.outermost_first(output.stride())
+        if sources.cost(value) > _MOST_COST or not output.permute(order).is_contiguous() or output.storage_offset():
+            raise _NeedsValues
+        stored = value if output.is_contiguous() else views.permuted(value, order)
+        made.append(deferred._like(output, DeferredStorage(stored, deferred.deferred.scope), device))
+    return type(result)(made) if isinstance(result, list | tuple) else made[0]
+
+
+def _view(func: OpOverload, tensor: DeferredTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is aten.detach.default:
+        return tensor._like(tensor, tensor.deferred, tensor.device)
+    result = func(tensor._on_meta(), *args, **kwargs)
+    if isinstance(result, Tensor):
+        return tensor._like(result, tensor.deferred, tensor.device)
+    return [tensor._like(part, tensor.deferred, tensor.device) for part in result]
+
+
+def _change_geometry(func: OpOverload, tensor: DeferredTensor, args: tuple[Any, ...], kwargs: Any) -> Tensor:
+    """`t_`, `squeeze_`, `resize_`, `set_` and the like."""
+    storage = tensor.deferred
+    if func is aten.set_.source_Tensor:
+        tensor.rebind(args[0])
+    elif storage.values is not None or func.overloadpacket is aten.set_:
+        tensor.rebind(
+            func(tensor.real_view(), *map_arguments(args, DeferredTensor, DeferredTensor.real_view), **kwargs)
+        )
+    else:
+        result = func(tensor._on_meta(), *map_arguments(args, Tensor, _meta_twin), **kwargs)
+        count = math.prod(storage.source.shape)
+        if (needed := result.storage_offset() + span(tuple(result.shape), result.stride())) > count:
+            grown, old = operators.zeros((needed,), result.dtype), views.reshaped(storage.source, (count,))
+            storage.source, storage.edited = views.overlaid(grown, Box((0,), (count,)), old), True
+        tensor.rebind(tensor._like(result, storage, tensor.device))
+    return tensor
 
 
 def source_of(value: object) -> TensorSource | None:
-    """Where the value is, if it is a lazy tensor that nothing has touched."""
-    return value.origin if isinstance(value, DeferredTensor) and value.value is None else None
+    """The expression behind a deferred tensor that has no values yet, and `None` for anything else."""
+    return value.source() if isinstance(value, DeferredTensor) and value.deferred.values is None else None
 
 
 def real(tensor: Tensor) -> Tensor:
-    return tensor.fetched() if isinstance(tensor, DeferredTensor) else tensor
+    return tensor.real_view() if isinstance(tensor, DeferredTensor) else tensor

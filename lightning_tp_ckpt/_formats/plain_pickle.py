@@ -1,12 +1,12 @@
 """Reads the pickles that hold only tensors, numbers, strings and containers, as most checkpoints do.
 
 torch's restricted unpickler is written in Python, and with thousands of tensors it takes longer than the transfer.
-The one in C is safe for less than torch allows: a pattern admits only the opcodes that build plain data, and the
-only things that a pickle can name are `OrderedDict`, a dtype and a tensor. All else is left to torch.
+The one in C is safe for less than torch allows: it gets only the opcodes that build plain data, and the only
+things that a pickle can name are `OrderedDict`, a dtype and a tensor. All else is left to torch.
 """
 
 import io
-import re
+import pickletools
 from collections import OrderedDict
 from collections.abc import Callable
 from pickle import Unpickler, UnpicklingError
@@ -17,11 +17,10 @@ import torch
 MakeTensor = Callable[[Any, int, Any, Any], Any]
 """Takes torch's reference to a storage, with a dtype for its type, then the offset, the shape and the stride."""
 
-_COUNTED = b"|".join(rb"\x%02x\0\0\0.{%d}" % (length, length) for length in range(256))
-_OPCODES = re.compile(
-    rb"\x80\x02(?:[(tRQ)\x85-\x89N\]}aesub]|[qhK].|M..|[rj]..[\0-\x3f]\0|J.{4}|G.{8}"  # the memo's size is bounded
-    rb"|X(?:" + _COUNTED + rb")|c[\w.]+\n\w+\n)*+\.",
-    re.DOTALL,
+_OPCODES = frozenset(
+    """PROTO STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 BINFLOAT BINUNICODE
+    EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEM SETITEMS
+    BINGET LONG_BINGET BINPUT LONG_BINPUT GLOBAL REDUCE BUILD BINPERSID""".split()  # noqa: SIM905
 )
 _DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items() if name[0] != "Q"}
 
@@ -67,10 +66,12 @@ class _Unpickler(Unpickler):
 
 def is_plain(data: bytes) -> bool:
     """A trial with sealed stand-ins, which fails if the pickle does anything to a tensor but store it."""
-    if not _OPCODES.fullmatch(data):
-        return False
     trial = _Unpickler(data, lambda *_: _Sealed(None))
     try:
+        for opcode, argument, position in pickletools.genops(data):
+            # The C unpickler allocates its memo up to the largest index that it is given.
+            if opcode.name not in _OPCODES or (opcode.name == "LONG_BINPUT" and argument > position):  # type: ignore[operator]
+                return False
         trial.load()
     except Exception:
         return False

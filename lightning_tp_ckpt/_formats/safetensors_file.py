@@ -1,42 +1,26 @@
 """The safetensors format: a length, a JSON header, then the tensors' bytes.
 
-The library reads a tensor into memory of its own and writes from whole tensors, so it cannot stream by range.
+The library opens only a local file, by mapping it, and writes only from whole tensors. It cannot tell where a tensor's
+bytes are, so the header is read and written here. The library says which dtype each code stands for.
 """
 
+import contextlib
+import functools
 import json
 import math
 import struct
 from collections.abc import Mapping
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._deferred.sources import MAX_DIMS, MAX_HEADER_BYTES, MAX_TENSORS, Blob, FileTensor
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
-from lightning_tp_ckpt._formats.files import File
-from lightning_tp_ckpt._formats.reader import Reader
+from lightning_tp_ckpt._formats.candidate import Candidate, Opened
 from lightning_tp_ckpt._sharding.boxes import Shape, row_major
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _TIES = "lightning_tp_ckpt.ties"
 
 
@@ -63,7 +47,33 @@ def parse_json(data: bytes | bytearray, what: str) -> dict[str, Any]:
     return parsed
 
 
-def index(file: File, reader: Reader, number: int) -> dict[str, DeferredTensor]:
+@functools.lru_cache(maxsize=64)
+def _dtype_of(code: str) -> torch.dtype | None:
+    """`None` for a code that is unknown, or whose elements are narrower than a byte."""
+    for width in (1, 2, 4, 8):
+        entry = json.dumps({"": {"dtype": code, "shape": [1], "data_offsets": [0, width]}}).encode()
+        with contextlib.suppress(safetensors.SafetensorError, KeyError):
+            return safetensors.torch.load(struct.pack("<Q", len(entry)) + entry + bytes(width))[""].dtype
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _code_of(dtype: torch.dtype) -> str | None:
+    try:
+        data = safetensors.torch.save({"": torch.empty(1, dtype=dtype, device="cpu")})
+    except (safetensors.SafetensorError, KeyError, ValueError):
+        return None
+    code = str(safetensors.deserialize(data)[0][1]["dtype"])
+    return code if _dtype_of(code) == dtype else None
+
+
+def recognises(candidate: Candidate) -> bool:
+    head = candidate.head
+    return (head[8:9] == b"{" and not head[:8].isascii()) or head[7:9] == b"\0{"
+
+
+def index(candidate: Candidate) -> Opened:
+    file, number = candidate.file, candidate.number
     (length,) = struct.unpack("<Q", file.read(0, 8))
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(f"its safetensors header claims {length} bytes, over the limit of {MAX_HEADER_BYTES}")
@@ -78,11 +88,11 @@ def index(file: File, reader: Reader, number: int) -> dict[str, DeferredTensor]:
     if at != file.size:
         cause = "truncated" if at > file.size else "damaged"
         raise CheckpointError(f"the file is {cause}: it has {file.size} bytes and should have {at}\nCopy it again.")
-    tensors = {key: DeferredTensor(stored, reader.fetch) for key, stored in entries.items()}
+    tensors = {key: DeferredTensor(stored, candidate.reader.scope) for key, stored in entries.items()}
     if isinstance(metadata, dict) and isinstance(metadata.get(_TIES), str):
         ties = parse_json(metadata[_TIES].encode(errors="replace"), "its list of tied weights")
         tensors |= {alias: tensors[key] for alias, key in ties.items() if str(key) in entries and alias not in entries}
-    return tensors
+    return Opened("safetensors", tensors)
 
 
 def _entry(key: str, entry: Any, number: int, base: int) -> FileTensor:
@@ -93,11 +103,11 @@ def _entry(key: str, entry: Any, number: int, base: int) -> FileTensor:
         valid = False
     if not valid or math.prod(max(n, 1) for n in shape) >= 2**58:
         raise CheckpointError(f"its safetensors header is damaged: the entry for {key} is malformed")
-    if code not in _DTYPES:
+    if (dtype := _dtype_of(code)) is None:
         raise CheckpointError(f"{key} has the dtype {code[:20]}, which is quantized or unknown")
-    if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+    if math.prod(shape) * dtype.itemsize != stop - start:
         raise CheckpointError(f"its safetensors header is damaged: the size of {key} does not match its shape")
-    return FileTensor(Blob(number, base + start, stop - start), 0, shape, row_major(shape), _DTYPES[code])
+    return FileTensor(Blob(number, base + start, stop - start), 0, shape, row_major(shape), dtype)
 
 
 def header(tensors: Mapping[str, tuple[Shape, torch.dtype]], ties: Mapping[str, str]) -> bytes:
@@ -105,10 +115,10 @@ def header(tensors: Mapping[str, tuple[Shape, torch.dtype]], ties: Mapping[str, 
     entries: dict[str, Any] = {"__metadata__": {"format": "pt", **({_TIES: json.dumps(ties)} if ties else {})}}
     at = 0
     for key, (shape, dtype) in tensors.items():
-        if dtype not in _CODES:
+        if (code := _code_of(dtype)) is None:
             raise CheckpointError(f'safetensors cannot hold {key}, of dtype {dtype}\nUse format="torch".')
         size = math.prod(shape) * dtype.itemsize
-        entries[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (at, at + size)}
+        entries[key] = {"dtype": code, "shape": shape, "data_offsets": (at, at + size)}
         at += size
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,10 +1,9 @@
-"""Finds the members of a zip file without reading them.
+"""Finds where the data of a zip file's members lies, without reading it. `zipfile` reads the directory."""
 
-`zipfile` tells where a member's header is but not where its data is, and builds its whole table before any limit
-can be applied.
-"""
-
+import io
+import os
 import struct
+import zipfile
 import zlib
 from typing import NamedTuple
 
@@ -24,7 +23,8 @@ HAS_DESCRIPTOR = 0x08
 ALIGNMENT = 64
 PADDING_FIELD = b"FB"
 
-_ENCRYPTED = 0x01
+_ENCRYPTED, _UTF8_NAME = 0x01, 0x800
+_TAIL_BYTES = 1024
 _STORED, _DEFLATED = 0, 8
 _INFLATE_STEP = 2**20
 
@@ -51,15 +51,15 @@ class ZipIndex:
     def __init__(self, file: File) -> None:
         self._file = file
         try:
-            self._directory, size, count = self._find_directory()
-            if count > MAX_TENSORS or size > MAX_HEADER_BYTES:
-                raise CheckpointError(
-                    f"its zip directory has {count} entries in {size} bytes, "
-                    f"over the limit of {MAX_TENSORS} entries or {MAX_HEADER_BYTES} bytes"
-                )
-            self.members = _parse_directory(file.read(self._directory, size), count)
-        except struct.error as error:
-            raise _damaged("its zip directory is cut short") from error
+            with zipfile.ZipFile(_Directory(file)) as archive:  # type: ignore[call-overload]
+                self._directory, listed = archive.start_dir, archive.infolist()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+            raise _damaged(f"the zip directory at its end is missing or garbled ({error})") from error
+        if len(listed) > MAX_TENSORS:
+            raise CheckpointError(f"its zip directory has {len(listed)} entries, over the limit of {MAX_TENSORS}")
+        self.members = {info.filename: _member(info) for info in listed}
+        if len(self.members) != len(listed):
+            raise _damaged("its zip directory lists a member twice")
         self._starts = self._aligned_starts()
 
     def start(self, name: str) -> int:
@@ -84,22 +84,6 @@ class ZipIndex:
         data = bytearray(member.size)
         Inflater(self._file, start, member.packed_size, name).read_into(0, memoryview(data))
         return data
-
-    def _find_directory(self) -> tuple[int, int, int]:
-        for reach in (256, END.size + 0xFFFF + LOCATOR64.size):  # an archive comment is rare
-            tail = self._file.read(max(0, self._file.size - reach), min(reach, self._file.size))
-            at = tail.rfind(END_MAGIC, 0, max(0, len(tail) - END.size + len(END_MAGIC)))
-            if at >= LOCATOR64.size:
-                break
-        else:
-            raise _damaged("the zip directory at its end is missing")
-        count, size, start = END.unpack_from(tail, at)[4:7]
-        magic, _, where, _ = LOCATOR64.unpack_from(tail, at - LOCATOR64.size)
-        if magic == LOCATOR64_MAGIC:
-            magic, *_, count, size, start = END64.unpack(self._file.read(where, END64.size))
-            if magic != END64_MAGIC:
-                raise _damaged("its zip64 record is missing")
-        return start, size, count
 
     def _read_header(self, member: Member) -> tuple[int, bool]:
         """Where the data starts, and whether the header is padded in torch's way."""
@@ -128,32 +112,34 @@ class ZipIndex:
         return starts if members and self._read_header(members[0]) == (starts[members[0].header], True) else {}
 
 
-def _parse_directory(data: bytearray, count: int) -> dict[str, Member]:
-    members: dict[str, Member] = {}
-    at = 0
-    while at < len(data) and len(members) <= MAX_TENSORS:
-        fields = CENTRAL.unpack_from(data, at)
-        magic, _, _, flags, method, _, _, crc, packed_size, size, name_length, extra_length, comment = fields[:13]
-        if magic != CENTRAL_MAGIC:
-            raise _damaged("its zip directory is garbled")
-        at += CENTRAL.size + name_length
-        name, header = data[at - name_length : at].decode(errors="replace"), fields[-1]
-        if OVERFLOW in (size, packed_size, header):
-            size, packed_size, header = _widen(data[at : at + extra_length], [size, packed_size, header])
-        at += extra_length + comment
-        members[name] = Member(header, name_length, size, packed_size, crc, flags, method)
-    if len(members) % 0x10000 != count % 0x10000:
-        raise _damaged(f"its zip directory lists {len(members)} distinct members and promises {count}")
-    return members
+def _member(info: zipfile.ZipInfo) -> Member:
+    name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+    sizes = info.file_size, info.compress_size
+    return Member(info.header_offset, len(name), *sizes, info.CRC, info.flag_bits, info.compress_type)
 
 
-def _widen(extra: bytearray, values: list[int]) -> list[int]:
-    """Replaces the fields that overflowed with those of the zip64 extra field."""
-    at = 0
-    while (field := struct.unpack_from("<2H", extra, at))[0] != 1:
-        at += 4 + field[1]
-    wide = iter(struct.unpack_from(f"<{values.count(OVERFLOW)}Q", extra, at + 4))
-    return [next(wide) if value == OVERFLOW else value for value in values]
+class _Directory(io.RawIOBase):
+    """A file as `zipfile` reads it. Its several small reads at the end become one request, and none is unbounded."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+        self._tail_start = max(0, file.size - _TAIL_BYTES)
+        self._tail = file.read(self._tail_start, file.size - self._tail_start)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (at := offset + (0, self._at, self._file.size)[whence]) < 0:
+            raise OSError("seek before the start of the file")
+        self._at = at
+        return at
+
+    def read(self, size: int = -1) -> bytes:
+        start = min(self._at, self._file.size)
+        self._at = self._file.size if size < 0 else min(self._file.size, start + size)
+        if start >= self._tail_start:
+            return bytes(self._tail[start - self._tail_start : self._at - self._tail_start])
+        if self._at - start > MAX_HEADER_BYTES:
+            raise CheckpointError(f"its zip directory is over the limit of {MAX_HEADER_BYTES} bytes")
+        return bytes(self._file.read(start, self._at - start))
 
 
 class Inflater:

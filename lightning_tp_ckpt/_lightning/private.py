@@ -7,9 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
-from lightning_tp_ckpt._lightning.checkpoint_search import finding_checkpoints
 from lightning_tp_ckpt._lightning.patches import replaced, wrapped
 
 
@@ -21,51 +19,14 @@ class Launcher(_SubprocessScriptLauncher):
         return self.cluster_environment.creates_processes_externally or self.num_processes * self.num_nodes == 1
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        trainer._checkpoint_connector.__class__ = Connector
-        with trainer.strategy._running(trainer, args[0] if args else None):
+        strategy, connector = trainer.strategy, trainer._checkpoint_connector
+        dump = functools.partial(type(connector).dump_checkpoint, connector)
+        connector.dump_checkpoint = lambda weights_only=None: strategy._saver.dump(lambda: dump(weights_only))
+        with strategy._running(trainer, args[0] if args else None):
+            strategy._restorer.attach(trainer, strategy._run)
             if self.cluster_environment.creates_processes_externally:
                 return function(*args, **kwargs)
             return super().launch(function, *args, trainer=trainer, **kwargs)
-
-
-class Connector(_CheckpointConnector):
-    """Hands the Trainer's checkpoint steps to the strategy, which makes the ranks take them together."""
-
-    @property
-    def _strategy(self) -> Any:
-        return self.trainer.strategy
-
-    def _select_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        select = functools.partial(super()._select_ckpt_path, state_fn, ckpt_path, model_provided, model_connected)
-        with finding_checkpoints(self.trainer):
-            return self._strategy._restorer.select(
-                self._ckpt_path if self._user_managed and not ckpt_path else ckpt_path, select
-            )
-
-    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        self._strategy._before_restore()
-        self._strategy._restorer.restore_model(self, weights_only)
-
-    def restore_training_state(self) -> None:
-        self._strategy._restorer.restore_training_state(self, super().restore_training_state)
-
-    def resume_end(self) -> None:
-        path, resumed = self._ckpt_path, bool(self._loaded_checkpoint)
-        self._loaded_checkpoint = {}
-        self._strategy._restorer.finish()
-        self._ckpt_path = path if resumed else None  # or it would announce that all states were restored
-        super().resume_end()
-        self._ckpt_path = path
-
-    def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
-        return self._strategy._saver.dump(functools.partial(super().dump_checkpoint, weights_only))
-
-    @property
-    def loaded(self) -> dict[str, Any]:
-        return self._loaded_checkpoint
-
-    def forget(self) -> None:
-        self._loaded_checkpoint = {}
 
 
 def averagers(trainer: pl.Trainer) -> list[WeightAveraging]:

@@ -1,43 +1,52 @@
-"""A Trainer's restore, step by step, with all ranks taking each step together."""
+"""A Trainer's resume, from top to bottom. Lightning's own restore code runs, with all ranks taking each step together.
+
+Lightning stops twice on the way: to start the ranks after `_select`, and to build the optimizers after
+`_restore_model`. The work of each step is in `LoadSession`.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.options import Options
-from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint import load_session, metadata
 from lightning_tp_ckpt._checkpoint.load_session import LoadSession
-from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, reordered, state_tensors
-from lightning_tp_ckpt._checkpoint.weights import Preprocess, WeightLoad, followed, preprocessed
-from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
+from lightning_tp_ckpt._checkpoint.naming import Preprocess
+from lightning_tp_ckpt._checkpoint.optimizer_order import reordered
+from lightning_tp_ckpt._checkpoint.sharded_copies import ShardedCopies
+from lightning_tp_ckpt._deferred.tensor import is_dense_tensor
 from lightning_tp_ckpt._formats.files import Location, is_path, label
 from lightning_tp_ckpt._lightning import patches, private
+from lightning_tp_ckpt._lightning.checkpoint_search import finding_checkpoints
 from lightning_tp_ckpt._lightning.resume_state import ResumeState
-from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local
+from lightning_tp_ckpt._sharding.layout import allocate_like, local
+
+if TYPE_CHECKING:
+    from lightning_tp_ckpt._lightning.strategy import TensorParallelStrategy
+
+Checkpoint = dict[str, Any]
 
 _VERSION = "pytorch-lightning_version"
 _HAS_WEIGHTS = "_tp_ckpt_has_weights"
 
 
-@dataclass(frozen=True)
-class WeightFiles:
-    """The strategy's settings for files that hold weights alone."""
+def WeightFiles(
+    initial: Location | Sequence[Location] | None, prefix: str, preprocess_fn: Preprocess | None
+) -> load_session.WeightFiles:
+    listed = () if initial is None else tuple(initial) if isinstance(initial, list | tuple) else (initial,)
+    if not all(isinstance(item, str | os.PathLike) or hasattr(item, "read") for item in listed):
+        raise ValueError(f"initial_weights must be a path, a URL or a list of them, not {initial!r}")
+    return load_session.WeightFiles(prefix, preprocess_fn, listed)  # type: ignore[arg-type]
 
-    initial: Location | None
-    prefix: str
-    preprocess_fn: Preprocess | None
 
-
-def note_weights(module: Any) -> None:
+def note_weights(module: pl.LightningModule) -> None:
     """From now on `initial_weights` would overwrite something."""
     setattr(module, _HAS_WEIGHTS, True)
 
@@ -47,213 +56,243 @@ def with_progress(options: Options, trainer: pl.Trainer) -> Options:
 
 
 class Restorer:
-    def __init__(self, strategy: Any, options: Options, weight_files: WeightFiles) -> None:
-        self._strategy, self._options, self._weight_files = strategy, options, weight_files
-        self._source: LoadSession | None = None
-        self._choice: Any = None
-        self._asked: Any = None
-        self._pending: Any = None
-        self._is_initial = self._is_resume = False
-        self._original: dict[str, Any] = {}
-        self._names: dict[str, str] = {}
+    def __init__(self, strategy: "TensorParallelStrategy", options: Options, files: load_session.WeightFiles) -> None:
+        self._strategy, self._options, self._files = strategy, options, files
+        self._session: LoadSession | None = None
+        self._asked: Location | None = None
+        self._chosen: Location | Exception | None = None
+        self._file_object: Location | None = None
+        self._is_resume = False
         self.filled: list[Tensor] = []
         self.resume_state: ResumeState | None = None
 
     @property
     def _module(self) -> pl.LightningModule:
+        assert self._strategy.lightning_module is not None
         return self._strategy.lightning_module
 
-    def select(self, asked: Any, resolve: Callable[[], Any]) -> Any:
-        """Runs before the ranks can talk. Rank 0 resolves "last" and its kin; `restore_model` shares the answer."""
-        self._asked = self._choice = asked
-        if self._strategy.global_rank == 0 and (asked is None or is_path(asked)):
+    def attach(self, trainer: pl.Trainer, stack: contextlib.ExitStack) -> None:
+        """Takes part in the Trainer's restore for one run."""
+        self._connector = connector = trainer._checkpoint_connector
+        for name, step in (
+            ("_select_ckpt_path", self._select),
+            ("_restore_modules_and_callbacks", self._restore_model),
+            ("restore_training_state", self._restore_training_state),
+            ("resume_end", self._end),
+            ("restore", self._restore_within_run),
+        ):
+            stack.enter_context(patches.wrapped(connector, name, step))
+
+    # 1. Which checkpoint
+
+    def _select(
+        self, select: Callable[..., Location | None], fn: str, ckpt_path: Location | None, **given: bool
+    ) -> None:
+        """Runs before the ranks can talk. Rank 0 resolves "last" and its kin, and `_agreed_location` shares that."""
+        connector = self._connector
+        self._asked = self._chosen = connector._ckpt_path if connector._user_managed and not ckpt_path else ckpt_path
+        if self._strategy.global_rank == 0 and (self._asked is None or is_path(self._asked)):
             try:
-                self._choice = resolve()
+                with finding_checkpoints(connector.trainer, self._options.io_timeout):
+                    self._chosen = select(fn, ckpt_path, **given)
             except Exception as error:
-                self._choice = error
-        return None
+                self._chosen = error
 
-    def restore_model(self, connector: private.Connector, weights_only: bool | None) -> None:
-        self.filled, self._is_initial = [], False
-        location = self._agreed_location()
-        self._pending = location
-        if location is None:
-            connector.resume_start(None)
-            if self._weight_files.initial is not None and not getattr(self._module, _HAS_WEIGHTS, False):
-                self._is_initial = True
-                self._load_weight_file(self.open(self._weight_files.initial, weights_only))
-            return
-        connector.resume_start(location if is_path(location) else label(location), weights_only)
-        if not self._is_resume:
-            self._load_weight_file(connector.loaded)
-            connector.forget()
-            return
-        with self._step():
-            with patches.wrapped(self._module, "on_load_checkpoint", _with_cutting_copies):
-                connector.restore_model()
-            connector.restore_datamodule()
-            self._prepare_averaging(connector.loaded)
-            with _CuttingCopies():
-                connector.restore_callbacks()
-
-    def _agreed_location(self) -> Any:
-        choice, asked = self._choice, self._asked
-        self._choice = self._asked = None
-        if isinstance(choice, Exception):
-            failure = CheckpointError(f"Cannot find the checkpoint {asked!r}: {choice!r}")
-            answer: Any = ValueError(str(choice)) if isinstance(choice, ValueError) else failure
+    def _agreed_location(self) -> Location | None:
+        chosen, asked = self._chosen, self._asked
+        self._chosen = self._asked = None
+        answer: Location | Exception | None
+        if isinstance(chosen, Exception):
+            failure = CheckpointError(f"Cannot find the checkpoint {asked!r}: {chosen!r}")
+            answer = ValueError(str(chosen)) if isinstance(chosen, ValueError) else failure
         else:
-            answer = choice if choice is None or is_path(choice) else label(choice)
+            answer = chosen if chosen is None or is_path(chosen) else label(chosen)
         answer = self._strategy.broadcast(answer)
         if isinstance(answer, Exception):
-            raise answer from (choice if isinstance(choice, Exception) else None)
+            raise answer from (chosen if isinstance(chosen, Exception) else None)
         if answer is None or self._strategy.global_rank == 0:
-            return choice if answer is not None else None
+            return chosen if answer is not None else None  # type: ignore[return-value]
         # A rank that reads for itself may have the file at a path of its own.
         return asked if self._options.read_from != "rank0" and asked not in (None, "last", "best", "hpc") else answer
 
-    def open(self, location: Any, weights_only: bool | None) -> dict[str, Any]:
-        """The checkpoint on every rank, with lazy tensors for weights and optimizer state."""
-        self.close()
-        pending, self._pending = self._pending, None
-        if pending is not None and not is_path(pending):
-            location = pending
-        trainer = self._module.trainer
-        self._source = source = LoadSession(location, with_progress(self._options, trainer))
-        with self._step():
-            tree = source.open(weights_only is not False, self._strategy.node_rank)
-            self._is_resume = source.control.from_root(lambda: self._judge(tree, trainer.state.fn == "fit"))
+    # 2. The model, the datamodule and the callbacks
+
+    def _restore_model(self, _: object, unused_path: object = None, weights_only: bool | None = None) -> None:
+        self._strategy._before_restore()
+        self._restore_from(self._agreed_location(), weights_only)
+
+    def _restore_from(self, location: Location | None, weights_only: bool | None) -> None:
+        connector, self.filled = self._connector, []
+        if location is None:
+            connector.resume_start(None)
+            if self._files.initial and not getattr(self._module, _HAS_WEIGHTS, False):
+                self._begin(label(self._files.initial[0]), weights_only)
+                self._load_weight_files()
+            return
+        self._file_object = None if is_path(location) else location
+        connector.resume_start(label(location) if self._file_object else location, weights_only)  # type: ignore[arg-type]
+        if not self._is_resume:
+            connector._loaded_checkpoint = {}
+            self._load_weight_files()
+            return
+        with self._together():
+            with patches.wrapped(self._module, "on_load_checkpoint", _with_sharded_copies):
+                connector.restore_model()
+            connector.restore_datamodule()
+            self._prepare_averaging(connector._loaded_checkpoint)
+            with ShardedCopies():
+                connector.restore_callbacks()
+
+    def open(self, location: Location, weights_only: bool | None) -> Checkpoint:
+        """The strategy's `load_checkpoint`: a Lightning checkpoint on every rank, or a weight file's on rank 0."""
+        location, self._file_object = self._file_object or location, None
+        self._begin(label(location), weights_only)
+        with self._together() as session:
+            tree = session.open(location)
+            self._is_resume = session.control.from_root(lambda: _is_run(tree, self._module.trainer.state.fn == "fit"))
             if not self._is_resume:
-                weights = preprocessed(tree, self._weight_files.preprocess_fn) if source.control.rank == 0 else {}
-                return {_VERSION: pl.__version__, "state_dict": weights}
-            checkpoint = source.publish(tree, _bulk)
-            self._original = dict(checkpoint["state_dict"])
+                return {_VERSION: pl.__version__, "state_dict": session.file_weights}
+            checkpoint = session.publish_checkpoint()
             if (states := metadata.optimizer_states(checkpoint)) is not None:
                 checkpoint.setdefault("optimizer_states", states)
         return checkpoint
 
-    def _judge(self, tree: Any, fitting: bool) -> bool:
-        """Whether this is a Lightning checkpoint to resume, rather than a file of weights."""
-        metadata.metadata_of(tree)
-        if self._is_initial or not (isinstance(tree, Mapping) and _VERSION in tree and "state_dict" in tree):
-            return False
-        has_optimizers = metadata.optimizer_states(tree) is not None
-        if fitting and "global_step" in tree and not has_optimizers:
-            raise CheckpointError(
-                "it was saved with save_weights_only, so training cannot be resumed from it\n"
-                "To start a new run from its weights, pass it to the strategy as initial_weights."
-            )
-        return "global_step" in tree or (has_optimizers and fitting)
+    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool, section: str = "state_dict") -> None:
+        """The strategy's `load_model_state_dict`."""
+        if is_own := self._session is None:  # a dict that the caller has made
+            self._begin("the state dict", None)
+        with self._together() as session:
+            load = session.begin_weights(self._module, self._strategy.root_device)
+            session.record_checkpoint(load, checkpoint[section], self._to_fill_with(strict), strict, self._is_fitting)
+            self._transfer_weights(session)
+        if is_own:
+            self._finish()
 
-    def _load_weight_file(self, checkpoint: Mapping[str, Any]) -> None:
-        trainer = self._module.trainer
-        with self._step() as source:
-            self._load(checkpoint["state_dict"], self._module.strict_loading, self._weight_files.prefix, hooked=False)
-            for callback in private.averagers(trainer):
-                private.averaged_module(callback).load_state_dict(self._module.state_dict())
-        if trainer.state.fn == "fit" and source.control.rank == 0:
-            step = trainer.global_step
-            log.info(
-                f"Took only weights from {source.control.name}: training starts at step {step} with a fresh optimizer"
-            )
+    def _load_weight_files(self) -> None:
+        module, strict = self._module, self._module.strict_loading
+        with self._together() as session:
+            load = session.begin_weights(module, self._strategy.root_device)
+            session.record_weights(load, self._to_fill_with(strict), strict, self._is_fitting)
+            self._transfer_weights(session)
+            for callback in private.averagers(module.trainer):
+                private.averaged_module(callback).load_state_dict(module.state_dict())
+        if self._is_fitting and session.control.rank == 0:
+            name, step = session.control.name, module.trainer.global_step
+            log.info(f"Took only weights from {name}: training starts at step {step} with a fresh optimizer")
 
-    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
-        with self._step() as source:
-            weights = checkpoint["state_dict"]
-            match = self._load(weights, strict, None, hooked=True)
-            self._names = source.control.from_root(lambda: followed(self._original, weights, match))
-            self._original = {}
+    def _to_fill_with(self, strict: bool) -> load_session.WeightFiles:
+        """`initial_weights` fill what a checkpoint lacks, unless the module has weights that it may keep."""
+        keeps_own = not strict and getattr(self._module, _HAS_WEIGHTS, False)
+        return replace(self._files, initial=()) if keeps_own else self._files
 
-    def _load(self, weights: Any, strict: bool, prefix: str | None, hooked: bool) -> Any:
-        assert self._source is not None
-        load = WeightLoad(self._source, self._module, self._strategy.root_device)
-        fitting = self._module.trainer.state.fn == "fit"
-        match = load.check(weights, strict=strict, prefix=prefix, training=fitting, hooked=hooked)
-        self._source.fill(load.wants())
-        load.finish()
-        self.filled = load.filled
+    def _transfer_weights(self, session: LoadSession) -> None:
+        session.transfer()
+        self.filled = session.filled
         note_weights(self._module)
-        return match
 
-    def _prepare_averaging(self, checkpoint: dict[str, Any]) -> None:
+    def _prepare_averaging(self, checkpoint: Checkpoint) -> None:
         """WeightAveraging loads both state dicts itself, so they must reach it sharded."""
         if not private.averagers(self._module.trainer):
             return
         checkpoint["state_dict"] = average = self._module.state_dict()
         if "current_model_state" in checkpoint:
             for key, value in average.items():
-                if isinstance(value, Tensor) and value.layout == torch.strided:
+                if is_dense_tensor(value):
                     average[key] = allocate_like(value)
                     local(average[key]).copy_(local(value))
-            self._load(checkpoint["current_model_state"], self._module.strict_loading, None, hooked=True)
+            self.load_weights(checkpoint, self._module.strict_loading, "current_model_state")
             checkpoint["current_model_state"] = self._module.state_dict()
 
-    def restore_training_state(self, connector: private.Connector, restore: Callable[[], None]) -> None:
-        if connector.loaded:
-            with self._step():
-                if self.resume_state is not None and self._module.trainer.state.fn == "fit":
-                    self.resume_state.resume(connector.loaded, restore)
+    # 3. The loops, the optimizers and the schedulers
+
+    def _restore_training_state(self, restore: Callable[[], None]) -> None:
+        if checkpoint := self._connector._loaded_checkpoint:
+            with self._together():
+                if self.resume_state is not None and self._is_fitting:
+                    self.resume_state.resume(checkpoint, restore)
                 else:
                     restore()
 
-    def load_optimizers(self, checkpoint: dict[str, Any]) -> None:
-        with self._step() as source:
-            if source.control.from_root(lambda: not checkpoint["optimizer_states"]):  # emptied by a hook, on purpose
-                return
-            optimizers = self._strategy.optimizers
-            load = OptimizerLoad(source, checkpoint, self._names, self._module, optimizers)
-            source.fill(load.wants())
-            load.finish()
-            pairs = {id(optimizer): pairs for optimizer, pairs in zip(optimizers, load.group_orders, strict=True)}
-            schedules = checkpoint.setdefault("lr_schedulers", [])
-            for index, config in enumerate(self._strategy.lr_scheduler_configs[: len(schedules)]):
-                schedules[index] = reordered(schedules[index], pairs.get(id(config.scheduler.optimizer), []))
-            if "optimizer_states_by_name" not in metadata.metadata_of(checkpoint):
-                order.remember(self._module, self._names.values())
+    def load_optimizers(self, checkpoint: Checkpoint) -> None:
+        """The strategy's `load_optimizer_state_dict`."""
+        if is_own := self._session is None:
+            self._begin("the optimizer state", None)
+        with self._together() as session:
+            if session.control.from_root(lambda: bool(checkpoint["optimizer_states"])):  # a hook may have emptied it
+                optimizers = self._strategy.optimizers
+                orders = session.record_optimizers(checkpoint, self._module, optimizers).group_orders
+                session.transfer()
+                by_optimizer = dict(zip(map(id, optimizers), orders, strict=True))
+                schedules = checkpoint.setdefault("lr_schedulers", [])
+                for index, config in enumerate(self._strategy.lr_scheduler_configs[: len(schedules)]):
+                    schedules[index] = reordered(schedules[index], by_optimizer.get(id(config.scheduler.optimizer), []))
+        if is_own:
+            self._finish()
 
-    def finish(self) -> None:
-        if self._source is not None:
-            self._original = {}
-            with self._step() as source:
-                source.finish()
+    # 4. The end
+
+    def _end(self, resume_end: Callable[[], None]) -> None:
+        connector = self._connector
+        path, resumed = connector._ckpt_path, bool(connector._loaded_checkpoint)
+        connector._loaded_checkpoint = {}
+        self._finish()
+        connector._ckpt_path = path if resumed else None  # or it would announce that all states were restored
+        resume_end()
+        connector._ckpt_path = path
+
+    def _restore_within_run(self, _: object, checkpoint_path: Location, weights_only: bool | None = None) -> None:
+        """All the steps at once, as the Tuner takes them to return to where it began."""
+        self._connector._loaded_checkpoint = {}
+        self._restore_from(checkpoint_path, weights_only)
+        self._connector.restore_training_state()
+        self._connector.resume_end()
+
+    # The session
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._module.trainer.state.fn == "fit"
+
+    def _begin(self, name: str, weights_only: bool | None) -> None:
+        self._finish()
+        options = with_progress(self._options, self._module.trainer)
+        self._session = LoadSession(name, options, weights_only, self._strategy.node_rank)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[LoadSession]:
+        assert self._session is not None
+        try:
+            with self._session.together() as session:
+                yield session
+        except BaseException:
+            self.close()
+            raise
+
+    def _finish(self) -> None:
+        if self._session is not None:
+            with self._together() as session:
+                session.finish()
         self.close()
 
     def close(self) -> None:
-        if self._source is not None:
-            self._source.close()
-        self._source, self._original = None, {}
-
-    @contextlib.contextmanager
-    def _step(self) -> Iterator[LoadSession]:
-        if self._source is None:
-            raise CheckpointError("no checkpoint is open: the dict must come from this strategy's load_checkpoint")
-        with self._source.control.together():
-            yield self._source
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
 
 
-def _bulk(checkpoint: Mapping[str, Any]) -> Iterator[Tensor]:
-    for section in ("state_dict", "current_model_state"):
-        for key, value in (checkpoint.get(section) or {}).items():
-            if isinstance(value, Tensor) and not str(key).endswith("_extra_state"):
-                yield value
-    yield from state_tensors(metadata.optimizer_states(checkpoint))
+def _is_run(tree: object, fitting: bool) -> bool:
+    """Whether this is a Lightning checkpoint to resume, rather than a file of weights."""
+    if not (isinstance(tree, Mapping) and _VERSION in tree and "state_dict" in tree):
+        return False
+    has_optimizers = metadata.optimizer_states(tree) is not None
+    if fitting and "global_step" in tree and not has_optimizers:
+        raise CheckpointError(
+            "it was saved with save_weights_only, so training cannot be resumed from it\n"
+            "To start a new run from its weights, pass it to the strategy as initial_weights."
+        )
+    return "global_step" in tree or (has_optimizers and fitting)
 
 
-def _with_cutting_copies(hook: Callable[[Any], None], checkpoint: Any) -> None:
-    with _CuttingCopies():
+def _with_sharded_copies(hook: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
+    with ShardedCopies():
         hook(checkpoint)
-
-
-class _CuttingCopies(TorchFunctionMode):
-    """Lets a hook copy a whole tensor into a sharded one, as `load_state_dict` on a copy of the model does."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.copy_ and len(args) > 1 and isinstance(args[0], DTensor):
-            target, value = args[:2]
-            if isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == target.shape:
-                passing = isinstance(value, DeferredTensor) and source_of(
-                    value
-                )  # not kept, so only one is held at a time
-                copy_share(target, value.fetch(value.origin) if passing else value)  # type: ignore[attr-defined]
-                return target
-        return func(*args, **(kwargs or {}))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import warnings
-import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -15,14 +14,15 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import flat_bytes
 from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._parallel.dropout import tracking_dtensors
 from lightning_tp_ckpt._sharding.boxes import Box
 from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local, locate, pieces
 
 _UNSET_BYTE = 0xA5
 
-# The names of the tensors that have memory and no values. They are kept until filled, so that an attempt that fails
-# does not leave garbage looking like weights to the next.
-_blank: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+# The model's attribute for the names of the tensors that have memory and no values. They are kept until filled, so
+# that an attempt that fails does not leave garbage looking like weights to the next.
+_BLANK = "_tp_ckpt_blank"
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -31,9 +31,13 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(parameters, buffers))
 
 
+def _is_meta(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.is_meta
+
+
 def materialize(model: nn.Module, device: torch.device) -> None:
     """Gives meta tensors memory on `device`. Unlike `to_empty`, it keeps ties, and the values of other tensors."""
-    meta = {name: tensor for name, tensor in named_tensors(model).items() if tensor.is_meta}
+    meta = {name: tensor for name, tensor in named_tensors(model).items() if _is_meta(tensor)}
     if not meta:
         return
     loose = [
@@ -47,19 +51,22 @@ def materialize(model: nn.Module, device: torch.device) -> None:
             f"these tensors are on the meta device, and neither parameters nor buffers: {format_list(loose)}\n"
             "Register them as buffers that reset_parameters() fills, or create them on a real device."
         )
-    _blank.setdefault(model, set()).update(meta)
-    for tensor in {id(tensor): tensor for tensor in meta.values()}.values():
-        if isinstance(tensor, nn.Parameter) and not isinstance(tensor, DTensor):
-            fresh = nn.Parameter(allocate_like(tensor, device), tensor.requires_grad)
-            fresh.__dict__.update(tensor.__dict__)
-            torch.utils.swap_tensors(tensor, fresh)  # keeps its identity, for ties and optimizers
+    vars(model).setdefault(_BLANK, set()).update(meta)
     made: dict[int, Tensor] = {}
 
     def with_memory(tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return tensor.data
         if not tensor.is_meta:
             return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor
-        if isinstance(tensor, nn.Parameter):
+        if isinstance(tensor, DTensor) and isinstance(tensor, nn.Parameter):
             return allocate_like(tensor, device)
+        if isinstance(tensor, nn.Parameter):
+            fresh = nn.Parameter(allocate_like(tensor, device), tensor.requires_grad)
+            vars(fresh).update(vars(tensor))
+            # It keeps its identity, for ties and optimizers. Only here has an RNN dropped its weak references to it.
+            torch.utils.swap_tensors(tensor, fresh)
+            return tensor.detach()
         if id(tensor) not in made:
             made[id(tensor)] = allocate_like(tensor, device)
         return made[id(tensor)]
@@ -73,10 +80,10 @@ def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()
     `seed` is the same on all ranks. A slice's random numbers follow from it and from the slice's position, so
     replicas agree and shards differ, with no communication.
     """
-    if not _blank.get(model):
+    if not (blank := vars(model).get(_BLANK)):
         return
     skipped = set(map(id, about_to_load))
-    tensors = {n: t for n, t in named_tensors(model).items() if n in _blank[model] and id(t) not in skipped}
+    tensors = {n: t for n, t in named_tensors(model).items() if n in blank and id(t) not in skipped}
     groups: dict[Hashable, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         axes = tuple(not placement.is_replicate() for placement in getattr(tensor, "placements", ()))
@@ -85,7 +92,8 @@ def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()
     for group in groups.values():
         name, tensor = next(iter(group.items()))
         positions = place[1] if (place := locate(tensor)) else ()
-        with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []), torch.no_grad():
+        tracking = tracking_dtensors(tensor.device_mesh) if isinstance(tensor, DTensor) else contextlib.nullcontext()
+        with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []), torch.no_grad(), tracking:
             torch.manual_seed(zlib.crc32(repr((seed, name, positions)).encode()))
             _run_initialisers(model, group)
     if unset := [name for name, tensor in named_tensors(model).items() if name in tensors and _is_unset(tensor)]:
@@ -93,11 +101,11 @@ def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()
             f"these tensors were built on the meta device, and nothing gives them values: {format_list(unset)}\n"
             "Fill them in a reset_parameters() method of their module, or put them in the checkpoint."
         )
-    _blank[model] -= tensors.keys()
+    blank -= tensors.keys()
 
 
 def mark_filled(model: nn.Module) -> None:
-    _blank.pop(model, None)
+    vars(model).pop(_BLANK, None)
 
 
 def _mark_unset(tensor: Tensor) -> None:

@@ -47,6 +47,21 @@ class Box(NamedTuple):
         for at in range(0, count, step):
             yield from self.along(dim, first + at, min(step, count - at)).split(most, dim + 1)
 
+    def halves(self, dim: int) -> tuple["Box", "Box"]:
+        first, count = self.start[dim], self.size[dim]
+        return self.along(dim, first, count // 2), self.along(dim, first + count // 2, count - count // 2)
+
+    def without(self, other: "Box") -> list["Box"]:
+        """Disjoint boxes that make up what `other` leaves of this one."""
+        if (shared := self.overlap(other)) is None:
+            return [self]
+        parts, rest = [], self
+        for dim, (first, count) in enumerate(zip(*shared, strict=True)):
+            before, after = first - self.start[dim], self.start[dim] + self.size[dim] - first - count
+            parts += [rest.along(dim, self.start[dim], before), rest.along(dim, first + count, after)]
+            rest = rest.along(dim, first, count)
+        return [part for part in parts if part.numel]
+
     def of(self, tensor: Tensor) -> Tensor:
         if self.size == tensor.shape:
             return tensor

@@ -1,0 +1,197 @@
+"""Runs a model's own `load_state_dict` without changing the model, and keeps what it would have done.
+
+Meanwhile each parameter and buffer is replaced by a stand-in: a whole deferred tensor with its present values. So the
+load code sees the model as it is on one device, and whatever it copies, edits or reads back only builds expressions.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import _IncompatibleKeys as IncompatibleKeys
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from lightning_tp_ckpt._deferred.sources import LiveTensor
+from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
+
+_WIDE = 32  # children
+
+TensorTable = dict[str, Tensor | None]
+"""A module's `_parameters` or `_buffers`."""
+
+
+class Change(NamedTuple):
+    """The load code left `after` in a place that held `before`. `after` may be the stand-in of `original`."""
+
+    table: TensorTable
+    name: str
+    before: Tensor | None
+    after: Tensor | None
+    original: Tensor | None
+
+
+def has_load_code(module: nn.Module) -> bool:
+    """Whether the module does more than copy its tensors when it is loaded."""
+    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+        return True
+    kind, own = type(module), vars(module)
+    methods = ("_load_from_state_dict", "load_state_dict", "set_extra_state")
+    return any(getattr(kind, name) is not getattr(nn.Module, name) or name in own for name in methods)
+
+
+class Recording:
+    """One run of `load_state_dict`. Afterwards the tensors are back, and `undo` also restores modules' attributes."""
+
+    def __init__(self, model: nn.Module, scope: DeferredScope, device: torch.device) -> None:
+        """`device` is where tensors that are on the meta device will be."""
+        self._model, self._scope, self._device = model, scope, device
+        self._modules = list(model.modules())
+        self.customised = any(map(has_load_code, self._modules))
+        self._attributes = [_Attributes(module) for module in self._modules] if self.customised else []
+        self._before: dict[tuple[int, str], Tensor] = {}
+        self._post_hooks: list[tuple[Callable[..., None], nn.Module, IncompatibleKeys]] = []
+        self._by_original: dict[int, Tensor] = {}
+        self.stand_ins: dict[int, tuple[Tensor, Tensor, LiveTensor | None]] = {}
+        """By a stand-in's id: itself, its original, and the leaf through which expressions read the original."""
+        self.changes: list[Change] = []
+
+    def run(self, state: Mapping[str, object], strict: bool, review: Callable[[IncompatibleKeys], None]) -> None:
+        """`review` may edit the missing and unexpected keys before torch judges them."""
+
+        def last_hook(_: nn.Module, keys: IncompatibleKeys) -> None:
+            review(keys)
+            if strict and any(keys):  # a post-hook may excuse them, and must say so before anything is loaded
+                self.run_post_hooks(only_users=True)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._standing_in())
+            for module in self._modules if self.customised else ():
+                stack.enter_context(self._queueing_post_hooks(module))
+            stack.enter_context(_in_linear_time(self._modules))
+            stack.enter_context(self._model.register_load_state_dict_post_hook(last_hook))
+            stack.callback(torch.__future__.set_swap_module_params_on_conversion, _swaps_on_load())
+            torch.__future__.set_swap_module_params_on_conversion(False)  # the same values, by a plain copy
+            self._model.load_state_dict(state, strict=strict)
+
+    def run_post_hooks(self, only_users: bool = False) -> None:
+        """Runs the post-hooks that torch came to. FSDP2's must see the real tensors."""
+        queued, self._post_hooks = self._post_hooks, []
+        for hook, module, keys in queued:
+            if only_users and getattr(hook, "__module__", "").startswith("torch.distributed."):
+                self._post_hooks.append((hook, module, keys))
+            else:
+                hook(module, keys)
+
+    def undo(self) -> None:
+        for attributes in self._attributes:
+            attributes.restore()
+
+    def stand_in_for(self, tensor: Tensor) -> Tensor:
+        if (stand_in := self._by_original.get(id(tensor))) is not None:
+            return stand_in
+        leaf = None
+        if nn.parameter.is_lazy(tensor):
+            stand_in = type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)  # type: ignore[call-overload]
+        elif not isinstance(tensor, DTensor) and (is_traceable_wrapper_subclass(tensor) or not is_dense_tensor(tensor)):
+            stand_in = tensor.detach().clone()
+        else:
+            leaf = LiveTensor(tensor)
+            stand_in = DeferredTensor(leaf, self._scope, self._device if tensor.is_meta else tensor.device)
+            if self.customised:
+                vars(stand_in).update(vars(tensor) | vars(stand_in))
+        if isinstance(tensor, nn.Parameter) and not isinstance(stand_in, nn.Parameter):
+            stand_in.requires_grad = tensor.requires_grad
+            vars(stand_in)["_is_param"] = True  # how torch marks a subclass's instance as a Parameter
+        self._by_original[id(tensor)] = stand_in
+        self.stand_ins[id(stand_in)] = stand_in, tensor, leaf
+        return stand_in
+
+    def is_written(self, stand_in: Tensor | None) -> bool:
+        return isinstance(stand_in, DeferredTensor) and (stand_in.deferred.edited or id(stand_in) not in self.stand_ins)
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        try:
+            for table in _tables(self._modules):
+                for name, tensor in table.items():
+                    if tensor is not None:
+                        self._before[id(table), name] = tensor
+                        table[name] = self.stand_in_for(tensor)
+            yield
+        finally:
+            modules = (
+                list(dict.fromkeys([*self._modules, *self._model.modules()])) if self.customised else self._modules
+            )
+            for table in _tables(modules):
+                for name, after in table.items():
+                    before = self._before.get((id(table), name))
+                    original = self.stand_ins[id(after)][1] if id(after) in self.stand_ins else None
+                    if after is not before:
+                        self.changes.append(Change(table, name, before, after, original))
+                        table[name] = after if before is None else before
+
+    @contextlib.contextmanager
+    def _queueing_post_hooks(self, module: nn.Module) -> Iterator[None]:
+        hooks = module._load_state_dict_post_hooks
+        own = dict(hooks)
+        for key, hook in own.items():
+            hooks[key] = lambda *arguments, hook=hook: self._post_hooks.append((hook, *arguments))  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            hooks.update({key: hook for key, hook in own.items() if key in hooks})
+
+
+_swaps_on_load = torch.__future__.get_swap_module_params_on_conversion
+
+
+def _tables(modules: list[nn.Module]) -> Iterator[TensorTable]:
+    for module in modules:
+        yield from (module._parameters, module._buffers)  # type: ignore[misc]
+
+
+class _Attributes:
+    """What a module's attributes are, and what its lists, sets and dicts hold. Deeper objects are not copied."""
+
+    def __init__(self, module: nn.Module) -> None:
+        own = vars(module)
+        containers = [own, *(value for value in own.values() if isinstance(value, dict | list | set))]
+        self._contents: list[tuple[Any, Any]] = [(c, dict(c) if isinstance(c, dict) else list(c)) for c in containers]
+
+    def restore(self) -> None:
+        for container, contents in self._contents:
+            if isinstance(container, list):
+                container[:] = contents
+            elif type(container).__module__ in ("builtins", "collections"):
+                container.clear()
+                container.update(contents)
+
+
+@contextlib.contextmanager
+def _in_linear_time(modules: list[nn.Module]) -> Iterator[None]:
+    """torch searches all of a module's keys once for each child. Here a wide module deals them out in one pass."""
+    wide = {module for module in modules if len(module._modules) > _WIDE}
+    dealt: dict[str, dict[str, object]] = {}
+
+    def load(method: Callable[..., None], deals: bool, state: dict[str, object], prefix: str, *rest: object) -> None:
+        state.update(dealt.pop(prefix, ()))
+        method(state, prefix, *rest)
+        for key in list(state) if deals else ():
+            child, dot, _ = key[len(prefix) :].partition(".")
+            if dot:
+                dealt.setdefault(f"{prefix}{child}.", {})[key] = state.pop(key)
+
+    name = "_load_from_state_dict"
+    concerned = wide.union(child for module in wide for child in module.children())
+    own = {module: vars(module).get(name) for module in concerned}
+    for module in concerned:
+        vars(module)[name] = functools.partial(load, module._load_from_state_dict, module in wide)
+    try:
+        yield
+    finally:
+        for module, method in own.items():
+            vars(module).pop(name) if method is None else vars(module).update({name: method})

@@ -1,0 +1,150 @@
+"""Reads boxes of the tensors in files, in few large requests."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from isal.isal_zlib import crc32
+from torch import Tensor
+
+from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._deferred import views
+from lightning_tp_ckpt._deferred.evaluator import Request
+from lightning_tp_ckpt._deferred.sources import Blob, FileTensor
+from lightning_tp_ckpt._formats.checksums import Checksums
+from lightning_tp_ckpt._formats.files import File, LocalFile
+from lightning_tp_ckpt._formats.zip_index import Inflater
+from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense, span
+
+_LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in the CPU's cache
+_STEP = 8 * 2**20
+_PAGE = 4096
+_GAP = 512  # wide enough for the zip headers between two tensors
+_WIDE_GAP = 256 * 2**10  # reading this much in vain takes longer than another request
+_MOST_VIEWS = 1000  # preadv takes 1,024
+
+
+class _Range(NamedTuple):
+    file: int
+    start: int
+    blob: Blob
+    view: memoryview
+
+
+class RangeReader:
+    """Turns boxes into byte ranges and reads them, on any number of threads. With `verify` it notes their CRCs."""
+
+    def __init__(self, files: list[File], verify: bool) -> None:
+        self._files, self._verify = files, verify
+        self._inflater: tuple[Blob, Inflater] | None = None
+        self._lock = threading.Lock()
+        self.checksums = Checksums(self._read_blob)
+
+    def read(self, requests: Iterable[Request]) -> None:
+        ranges: list[_Range] = []
+        for source, box, out in requests:
+            assert isinstance(source, FileTensor)
+            if is_dense(box.size, source.stride) and out.is_contiguous():
+                ranges.append(_range(source, box, byte_view(out)))
+            elif (order := views.file_order(source)) is not None:
+                self.read([(views.permuted(source, order), box.permuted(order), out.permute(order))])
+            elif len(box.size) > 1 and is_dense(source.shape, source.stride) and _row_bytes(source) <= _STEP:
+                self._read_columns(source, box, out)
+            else:
+                self._read_strided(source, box, out)
+        ranges.sort(key=lambda item: item[:2])
+        for group in self._neighbours(ranges):
+            self._read_group(group)
+
+    def _read_columns(self, source: FileTensor, box: Box, out: Tensor) -> None:
+        """Row by row where that spares whole pages. Otherwise, or if a CRC needs them, whole rows are read and cut."""
+        file, blob, row = self._files[source.blob.file], source.blob, _row_bytes(source)
+        run = out.nbytes // box.size[0]
+        simple = out.is_contiguous() and is_dense(box.size[1:], source.stride[1:]) and blob.deflated_size is None
+        if simple and run >= _PAGE and isinstance(file, LocalFile) and not self._checks(blob):
+            _, start, _, view = _range(source, box, byte_view(out))
+            file.read_runs(start, row, run, view)
+            return
+        step = min(box.size[0], max(1, min(out.nbytes, _LOCAL_STEP if file.local else _STEP) // row))
+        buffer = torch.empty((step, *source.shape[1:]), dtype=source.dtype, device="cpu")
+        view, end = byte_view(buffer), box.start[0] + box.size[0]
+        for at in range(box.start[0], end, step):
+            rows = Box.whole(source.shape).along(0, at, min(step, end - at))
+            self._read_group([_range(source, rows, view[: rows.size[0] * row])])
+            wanted = box.along(0, at, rows.size[0])
+            wanted.rebased(box.start).of(out).copy_(wanted.rebased(rows.start).of(buffer))
+
+    def _read_strided(self, source: FileTensor, box: Box, out: Tensor) -> None:
+        """Reads from the box's first element to its last, unless that is long or passes over wide gaps."""
+        count, itemsize = span(box.size, source.stride), source.dtype.itemsize
+        dim = max((d for d, size in enumerate(box.size) if size > 1), key=source.stride.__getitem__, default=0)
+        gap = source.stride[dim] - span(box.along(dim, 0, 1).size, source.stride)
+        if box.numel == 1 or (count * itemsize <= _STEP and gap * itemsize <= _WIDE_GAP):
+            covering = torch.empty(count, dtype=source.dtype, device="cpu")
+            self._read_group([_range(source, box, byte_view(covering))])
+            out.copy_(covering.as_strided(box.size, source.stride))
+            return
+        for half in box.halves(dim):
+            self._read_strided(source, half, half.rebased(box.start).of(out))
+
+    def _neighbours(self, ranges: list[_Range]) -> Iterator[list[_Range]]:
+        group: list[_Range] = []
+        for item in ranges:
+            if group:
+                first, last = group[0], group[-1]
+                most = _LOCAL_STEP if self._files[item.file].local else 4 * _STEP
+                near = item.file == last.file and 0 <= item.start - last.start - len(last.view) <= _GAP
+                room = item.start + len(item.view) - first.start <= most and 2 * len(group) < _MOST_VIEWS
+                if not (near and room and item.blob.deflated_size is None and last.blob.deflated_size is None):
+                    yield group
+                    group = []
+            group.append(item)
+        if group:
+            yield group
+
+    def _read_group(self, group: list[_Range]) -> None:
+        first = group[0]
+        file = self._files[first.file]
+        if len(group) == 1:
+            step, crc = (_LOCAL_STEP if file.local and self._checks(first.blob) else len(first.view)), 0
+            for at in range(0, len(first.view), step):
+                view = first.view[at : at + step]
+                self._read_blob(first.blob, first.start - first.blob.start + at, view)
+                if self._checks(first.blob):
+                    crc = crc32(view, crc)
+            crcs = [crc]
+        else:
+            views, at, junk = [], first.start, memoryview(bytearray(_GAP))
+            for item in group:
+                views += [junk[: item.start - at], item.view]
+                at = item.start + len(item.view)
+            file.read_into(first.start, views)
+            crcs = [crc32(item.view) if self._checks(item.blob) else 0 for item in group]
+        for item, crc in zip(group, crcs, strict=True):
+            if self._checks(item.blob):
+                start = item.start - item.blob.start
+                self.checksums.note(item.blob, start, start + len(item.view), crc)
+
+    def _checks(self, blob: Blob) -> bool:
+        return self._verify and blob.crc is not None
+
+    def _read_blob(self, blob: Blob, at: int, view: memoryview) -> None:
+        if blob.deflated_size is None:
+            self._files[blob.file].read_into(blob.start + at, [view])
+            return
+        with self._lock:
+            if self._inflater is None or self._inflater[0] != blob:
+                name = f"the member at offset {blob.start}"
+                self._inflater = blob, Inflater(self._files[blob.file], blob.start, blob.deflated_size, name)
+            self._inflater[1].read_into(at, view)
+
+
+def _row_bytes(source: FileTensor) -> int:
+    return math.prod(source.shape[1:]) * source.dtype.itemsize
+
+
+def _range(source: FileTensor, box: Box, view: memoryview) -> _Range:
+    start = source.blob.start + source.offset + dot(box.start, source.stride) * source.dtype.itemsize
+    return _Range(source.blob.file, start, source.blob, view)

@@ -1,0 +1,191 @@
+"""Runs torch's own unpickler on a checkpoint's pickle, so that its tensors come out deferred."""
+
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+from torch import Tensor, _weights_only_unpickler
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+from torch.serialization import StorageType
+
+from lightning_tp_ckpt._base.errors import CheckpointError, explain
+from lightning_tp_ckpt._base.trees import dotted, tensors_in
+from lightning_tp_ckpt._base.workers import note_progress
+from lightning_tp_ckpt._deferred import operators
+from lightning_tp_ckpt._deferred.sources import MAX_DIMS, MAX_TENSORS, Blob, FileTensor, TensorSource
+from lightning_tp_ckpt._deferred.tensor import DeferredStorage, DeferredTensor
+from lightning_tp_ckpt._formats.reader import Reader
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, row_major, span
+
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+_GENERATOR_BYTES = 2**16
+
+
+def restricts_pickles(weights_only: bool | None) -> bool:
+    """The setting that `torch.load` would use, given its two environment variables."""
+
+    def is_set(name: str) -> bool:
+        return os.environ.get(f"TORCH_FORCE_{name}_LOAD", "").lower() in ("1", "y", "yes", "true")
+
+    if weights_only is None:
+        weights_only = not is_set("NO_WEIGHTS_ONLY")
+    return is_set("WEIGHTS_ONLY") or weights_only is not False
+
+
+class FileTensors:
+    """Makes the tensors of one pickle. `blob_for(key, size)` finds a storage's bytes.
+
+    The legacy format tells where they are only after the pickle. It passes no `blob_for`, and calls `locate` then.
+    """
+
+    def __init__(self, reader: Reader, blob_for: Callable[[str, int], Blob] | None = None) -> None:
+        self._reader, self._blob_for = reader, blob_for
+        self._storages: dict[str, DeferredStorage] = {}
+        self._count = 0
+        self.sizes: dict[str, tuple[int, int]] = {}
+        """The bytes in each storage, and in one of its elements as the file counts them."""
+        self._raw: dict[str, torch.UntypedStorage] = {}
+        self._keys: dict[int, str] = {}
+
+    def tensor(self, key: str, size: int, dtype: torch.dtype, offset: int, shape: Shape, stride: Shape) -> Tensor:
+        numbers = (size, offset, *shape, *stride)
+        if not len(shape) == len(stride) <= MAX_DIMS or set(map(type, numbers)) != {int} or min(numbers) < 0:
+            raise CheckpointError("the file is damaged: a tensor has an impossible shape")
+        reach = span(shape, stride) * dtype.itemsize
+        if (reach and offset * dtype.itemsize + reach > size) or self.sizes.setdefault(key, (size, 1))[0] != size:
+            raise CheckpointError(f"the file is damaged: a tensor of shape {tuple(shape)} does not fit its storage")
+        self._count_one()
+        if (storage := self._storages.get(key)) is None:
+            extents = tuple(shape) if reach == size and is_dense(shape, stride) else (size // dtype.itemsize,)
+            storage = self._storages[key] = DeferredStorage(self._source(key, extents, dtype), self._reader.scope)
+        return DeferredTensor.over(storage, shape, stride, offset, dtype)
+
+    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> Tensor:
+        _, dtype, key, _, count = reference
+        return self.tensor(key, int.__mul__(count, dtype.itemsize), dtype, offset, shape, stride)
+
+    def persistent_load(self, reference: Any) -> torch.TypedStorage:
+        """A storage on the meta device, which only stands for its key.
+
+        Quantized tensors and generators take memory without going through torch's dispatcher, so theirs is real.
+        """
+        kind, storage_type, key, _, count, *view = reference
+        if kind not in ("storage", b"storage") or any(view):
+            raise CheckpointError("the file comes from a version of torch before 0.4\nLoad and save it with torch.")
+        dtype = torch.uint8 if storage_type is torch.UntypedStorage else storage_type.dtype
+        if key not in self._raw:
+            self._count_one()
+            size = count * dtype.itemsize
+            self.sizes[key] = size, dtype.itemsize
+            if dtype in _QUANTIZED or (storage_type is not torch.UntypedStorage and _may_be_generator(dtype, size)):
+                self._raw[key] = self.tensor(key, size, torch.uint8, 0, (size,), (1,)).untyped_storage()
+            else:
+                self._raw[key] = torch.UntypedStorage(size, device="meta")
+                self._keys[self._raw[key]._cdata] = key
+        return torch.storage.TypedStorage(wrap_storage=self._raw[key], dtype=dtype, _internal=True)
+
+    def unset(self, dtype: torch.dtype) -> Tensor:
+        """An empty tensor whose `set_` takes one of our meta storages."""
+        tensor = DeferredTensor(operators.zeros((0,), dtype), self._reader.scope)
+
+        def set_(raw: torch.UntypedStorage, offset: int, shape: Shape, stride: Shape) -> Tensor:
+            del vars(tensor)["set_"]
+            tensor.rebind(self.tensor(self._keys[raw._cdata], raw.nbytes(), dtype, offset, shape, stride))
+            return tensor
+
+        vars(tensor)["set_"] = set_
+        return tensor
+
+    def locate(self, blob_for: Callable[[str, int], Blob]) -> None:
+        self._blob_for = blob_for
+        for key, storage in self._storages.items():
+            source = self._source(key, storage.source.shape, storage.source.dtype)
+            if storage.values is None:
+                storage.source = source
+            else:
+                self._reader.read_checked(source, Box.whole(source.shape), storage.values)
+
+    def checked(self, tree: object) -> object:
+        """Refuses what is too large or is one rank's shard, and notes what to call each tensor in an error."""
+        for count, (path, tensor) in enumerate(tensors_in(tree)):
+            _require_room(count)
+            if isinstance(tensor, DeferredTensor):
+                if isinstance(source := tensor.deferred.source, FileTensor):
+                    self._reader.names.setdefault(source.blob, path)
+            elif isinstance(tensor, DTensor):
+                raise CheckpointError(
+                    f"{dotted(path)} is one rank's shard of a DTensor, not a whole tensor\n"
+                    "Save with this package's save_checkpoint, which gathers the shards."
+                )
+        return tree
+
+    def _source(self, key: str, shape: Shape, dtype: torch.dtype) -> TensorSource:
+        if self._blob_for is None:
+            return operators.zeros(shape, dtype)
+        return FileTensor(self._blob_for(key, self.sizes[key][0]), 0, shape, row_major(shape), dtype)
+
+    def _count_one(self) -> None:
+        self._count += 1
+        _require_room(self._count // 2)
+        note_progress()
+
+
+def _may_be_generator(dtype: torch.dtype, size: int) -> bool:
+    return dtype == torch.uint8 and size <= _GENERATOR_BYTES
+
+
+def _require_room(count: int) -> None:
+    if count >= MAX_TENSORS:
+        raise CheckpointError(f"it holds more than the limit of {MAX_TENSORS} tensors")
+
+
+class _Deferring(TorchFunctionMode):
+    """torch rebuilds a tensor as `torch.empty((0,), device=storage.device).set_(storage, ...)`. This defers it."""
+
+    def __init__(self, tensors: FileTensors) -> None:
+        self._tensors = tensors
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and args == ((0,),) and kwargs.get("device") == torch.device("meta"):
+            return self._tensors.unset(kwargs["dtype"])
+        return func(*args, **kwargs)
+
+
+def unpickle(stream: IO[bytes], weights_only: bool, tensors: FileTensors | None = None) -> Any:
+    """With `weights_only`, by the unpickler of `torch.load(weights_only=True)`."""
+
+    class Unrestricted(pickle.Unpickler):  # defined here, since Lightning swaps the base to follow renamed modules
+        def find_class(self, module: str, name: str) -> Any:
+            if module == "torch" and name.endswith("Storage") and name not in ("UntypedStorage", "TypedStorage"):
+                return StorageType(name)
+            return super().find_class(module, name)
+
+    unpickler: Any = (_weights_only_unpickler.Unpickler if weights_only else Unrestricted)(stream, encoding="utf-8")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            if tensors is None:
+                return unpickler.load()
+            unpickler.persistent_load = tensors.persistent_load
+            with _Deferring(tensors):
+                return unpickler.load()
+    except CheckpointError:
+        raise
+    except Exception as error:
+        if weights_only and isinstance(error, pickle.UnpicklingError):
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            what = f"it refers to {found[1]}" if found else str(error).splitlines()[0]
+            raise CheckpointError(
+                f"its pickle is refused under weights_only=True ({what})\n"
+                "Unpickling can run code. If you trust the file, pass weights_only=False, "
+                "or allow the class with torch.serialization.add_safe_globals."
+            ) from error
+        raise CheckpointError(f"its pickle is damaged or cannot be rebuilt here ({explain(error)})") from error
+    finally:
+        unpickler.memo.clear()  # a cycle through it would keep the tensors alive
