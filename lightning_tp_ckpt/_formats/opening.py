@@ -24,18 +24,7 @@ from lightning_tp_ckpt._formats.unpickling import restricts_pickles
 from lightning_tp_ckpt._formats.weights_folder import CONFIG as CONFIG
 from lightning_tp_ckpt._formats.weights_folder import INDEX_SUFFIX, WEIGHT_SUFFIXES
 
-
-class _Sharded:
-    def recognises(self, candidate: Candidate) -> bool:
-        return candidate.chosen is None and sharded_folder.recognises(candidate.names)
-
-    def index(self, candidate: Candidate) -> Opened:
-        c = candidate
-        tree = sharded_folder.index(c.member, c.names, c.reader, c.weights_only, c.verify)
-        return Opened("sharded folder", tree, migrates=False)
-
-
-FORMATS: tuple[Format, ...] = (torch_index, torch_legacy, safetensors_file, _Sharded(), weights_folder)
+FORMATS: tuple[Format, ...] = (torch_index, torch_legacy, safetensors_file, sharded_folder, weights_folder)
 """The first that recognises a file or a folder reads it."""
 
 

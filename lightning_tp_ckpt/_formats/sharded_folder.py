@@ -9,6 +9,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._deferred.sources import MAX_PICKLE_BYTES, ChunkedTensor, FileTensor
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
 from lightning_tp_ckpt._formats import dcp_metadata
+from lightning_tp_ckpt._formats.candidate import Candidate, Opened
 from lightning_tp_ckpt._formats.dcp_metadata import METADATA, REST, Entry, Place
 from lightning_tp_ckpt._formats.files import Window
 from lightning_tp_ckpt._formats.reader import Reader
@@ -19,20 +20,23 @@ OUR_ENTRY, OUR_FIELD = "lightning_tp_ckpt", "sharded_folder"
 """Where `meta.pt` keeps the `save_id` of its index, and the `module_versions` that torch's layout has no room for."""
 
 
-def recognises(names: list[str]) -> bool:
-    """Whether a folder with these files is a sharded folder, or what is left of one."""
-    return METADATA in names or (set(names) > {REST} and all(map(dcp_metadata.is_member, names)))
+def recognises(candidate: Candidate) -> bool:
+    """A sharded folder, or what is left of one."""
+    names = candidate.names
+    is_remnant = set(names) > {REST} and all(map(dcp_metadata.is_member, names))
+    return candidate.chosen is None and (METADATA in names or is_remnant)
 
 
-def index(open_member: Callable[[str], int], names: list[str], reader: Reader, weights_only: bool, verify: bool) -> Any:
-    """The folder as the dict that a single file would hold. `open_member` adds a file to the reader, by name."""
-    file = reader.files[open_member(METADATA)]
+def index(folder: Candidate) -> Opened:
+    """The folder as the dict that a single file would hold."""
+    reader, weights_only, verify = folder.reader, folder.weights_only, folder.verify
+    file = reader.files[folder.member(METADATA)]
     if file.size > MAX_PICKLE_BYTES:
         raise CheckpointError(f"its {METADATA} is over the limit of {MAX_PICKLE_BYTES} bytes")
     entries, save_id = dcp_metadata.parse(bytes(file.read(0, file.size)), verify)
 
     def stored_at(place: Place) -> object:
-        number = open_member(place.file)
+        number = folder.member(place.file)
         window = Window(reader.files[number], place.offset, place.length)
         return index_zip(window, reader, number, weights_only, verify, place.offset)
 
@@ -49,8 +53,10 @@ def index(open_member: Callable[[str], int], names: list[str], reader: Reader, w
     tree = _unflattened(branches)
     if count := sum(1 for key in tree if re.fullmatch(r"optimizer_\d+", key)):
         tree["optimizer_states"] = [{"state": {}} | tree.pop(f"optimizer_{i}") for i in range(count)]
-    if REST in names or save_id is not None or (count and "state_dict" in tree):  # Lightning's layout always has it
-        number = open_member(REST)
+    if (
+        REST in folder.names or save_id is not None or (count and "state_dict" in tree)
+    ):  # Lightning's layout always has it
+        number = folder.member(REST)
         tree = index_zip(reader.files[number], reader, number, weights_only, verify) | tree
     record = tree.get(OUR_ENTRY, {}).pop(OUR_FIELD, {})
     if save_id is not None and record.get("save_id", None) != save_id and verify:
@@ -58,7 +64,7 @@ def index(open_member: Callable[[str], int], names: list[str], reader: Reader, w
     if record.get("module_versions") is not None:
         tree["state_dict"] = OrderedDict(tree["state_dict"])
         tree["state_dict"]._metadata = record["module_versions"]
-    return tree
+    return Opened("sharded folder", tree, migrates=False)
 
 
 def _tensor(name: str, entry: Entry, stored_at: Callable[[Place], object], reader: Reader, verify: bool) -> object:
@@ -76,7 +82,7 @@ def _tensor(name: str, entry: Entry, stored_at: Callable[[Place], object], reade
         reader.names[stored.blob] = name
         tiles.append((box, stored))
     source = tiles[0][1] if len(tiles) == 1 else ChunkedTensor(tuple(tiles), entry.shape, entry.dtype)
-    return DeferredTensor(source, reader.fetch)
+    return DeferredTensor(source, reader.scope)
 
 
 class _Branch(dict[str | int, Any]):
