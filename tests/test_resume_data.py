@@ -31,6 +31,12 @@ class Stream(IterableDataset):
             yield 10 * self.epoch + sample + torch.rand(())
 
 
+class Counting(Stream):
+    def __iter__(self):
+        self.epoch += 1
+        yield from super().__iter__()
+
+
 def shuffled(count, kind=DataLoader, **arguments):
     return kind(range(count), 1, shuffle=True, **arguments)
 
@@ -40,6 +46,7 @@ SOURCES = {
     "shortest": lambda _: CombinedLoader([shuffled(3, StatefulDataLoader), DataLoader(Noisy(), shuffle=True)]),
     "longest": lambda _: CombinedLoader([shuffled(1, StatefulDataLoader), shuffled(1), shuffled(3)], "max_size"),
     "streams": lambda _: [DataLoader(Stream(2)), DataLoader(Stream(4))],
+    "counts its epochs": lambda _: DataLoader(Counting(2)),
     "own generator": lambda _: shuffled(3, generator=torch.Generator().manual_seed(3)),
     "drawn when built": lambda _: DataLoader(torch.randperm(50)[:3]),
     "persistent workers": lambda _: shuffled(2, num_workers=1, persistent_workers=True),
@@ -131,6 +138,7 @@ LOADERS = {
     "shuffled": split,
     "stateful": functools.partial(split, kind=StatefulDataLoader),
     "Lightning's sampler": lambda _, size: DataLoader(range(16), size, shuffle=True),
+    "with a worker": lambda _, size: DataLoader(range(16), size, shuffle=True, num_workers=1),
 }
 
 

@@ -197,3 +197,23 @@ def test_a_checkpoint_from_a_resumed_hook_and_one_from_after_an_exception():
         assert (resumed.steps, outcome(resumed)) == (unbroken.steps[3:], outcome(unbroken))
 
     run(1, main, deadline=300)
+
+
+@pytest.mark.gpu
+def test_logged_values_and_settings_return_to_the_device():
+    class OnDevice(Validated):
+        def on_train_epoch_start(self):
+            self.scale = 1 + torch.rand(4, device=self.device)
+
+        def loss(self, batch):
+            return super().loss(batch).sum()
+
+        def training_step(self, batch, index):
+            self.log("mean", loss := super().training_step(batch, index), on_epoch=True)
+            return loss
+
+    def main(_):
+        hooks = ("on_train_batch_end", "on_validation_end")
+        check_every_resume("runs", OnDevice, hooks, max_epochs=2, accelerator="cuda")
+
+    run(1, main, backend="nccl", deadline=300)

@@ -56,9 +56,14 @@ class FitProgress:
             stack.enter_context(wrapped(owner, name, wrapper))  # type: ignore[arg-type]
 
     @property
+    def batches_done(self) -> int:
+        """Those whose training step has ended, in all epochs."""
+        return self._loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
+
+    @property
     def is_in_step(self) -> bool:
         """Whether a batch has been begun, and its training step has not ended."""
-        return self.batches_before_step == self._loop.epoch_loop.batch_progress.total.processed
+        return self.batches_before_step == self.batches_done
 
     def position(self) -> Position | None:
         if self.target is not None or self.phase is None:
@@ -139,7 +144,7 @@ class FitProgress:
         self._enter("before_batch")
         self._listener.before_batch()
         self._data.before_batch()
-        self.phase, self.batches_before_step = "after_step", self._loop.epoch_loop.batch_progress.total.processed
+        self.phase, self.batches_before_step = "after_step", self.batches_done
         advance(fetcher)
         self.batches_before_step = None
 

@@ -1,7 +1,7 @@
 """What `self.log` has collected, which `ReduceLROnPlateau`, `EarlyStopping` and `ModelCheckpoint` go by."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import lightning.pytorch as pl
 import torch
@@ -10,7 +10,12 @@ from torch import Tensor
 
 from lightning_tp_ckpt._lightning.data_source import Saved
 
-_COMBINE = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class LoggedValues:

@@ -46,7 +46,7 @@ class Position:
     def of(cls, trainer: pl.Trainer, phase: Phase, hooks: list[str]) -> "Position":
         loop = trainer.fit_loop.epoch_loop
         progress = loop.batch_progress
-        epoch = trainer.fit_loop.epoch_progress.current.processed - (phase == "epoch_end")
+        epoch = trainer.fit_loop.epoch_progress.current.processed - (phase == "epoch_end")  # type: ignore[attr-defined]
         is_last = loop._num_ready_batches_reached() or phase == "epoch_end"
         return cls(
             phase, epoch, progress.current.ready, progress.total.ready, loop._batches_that_stepped, is_last, [*hooks]

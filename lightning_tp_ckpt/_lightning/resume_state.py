@@ -70,8 +70,8 @@ class ResumeState:
             stepped = trainer.global_step != self._step_before_batch
             unfinished = progress.is_in_step and not stepped
             if unfinished or (here.phase != "epoch_end" and trainer.fit_loop.epoch_loop._should_accumulate()):
-                done = trainer.fit_loop.epoch_loop.batch_progress.total.processed
-                state = self._step_start | {"repeats": done - self._step_start["position"]["total_batches"]}
+                repeats = progress.batches_done - self._step_start["position"]["total_batches"]
+                state = self._step_start | {"repeats": repeats}
             elif not trainer.lightning_module.automatic_optimization and not stepped:
                 state["lacks_gradients"] = any(p.grad is not None for p in trainer.lightning_module.parameters())
         return state | {"settings": progress.settings.state(), "should_stop": trainer.should_stop}

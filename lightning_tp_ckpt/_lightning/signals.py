@@ -45,7 +45,7 @@ class _Signals:
         self._stops = self._requeues = self._requeues_done = self._step = 0
         self._stop_handler: Handler = None
         self._previous: dict[int, Handler] = {}
-        environment = trainer.strategy.cluster_environment
+        environment = getattr(trainer.strategy, "cluster_environment", None)
         requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
         self._requeue_signal: int | None = environment.requeue_signal if requeues else None  # type: ignore[union-attr]
 

@@ -97,7 +97,7 @@ class TrainingData:
                 stack.enter_context(randomness.set_aside(self._device))
             if saved is not None and saved.get("at_setup"):
                 randomness.restore(saved["at_setup"], self._device)
-                if self._trainer.reload_dataloaders_every_n_epochs and math.isfinite(saved["built_in_epoch"]):
+                if self._trainer.reload_dataloaders_every_n_epochs and math.isfinite(saved["built_in_epoch"]):  # type: ignore[attr-defined]
                     stack.enter_context(
                         replaced(self._loop.epoch_progress.current, "completed", saved["built_in_epoch"])
                     )
@@ -213,7 +213,7 @@ class TrainingData:
         self._loop.max_batches = batches
         if math.isfinite(batches):
             self._fetcher.length, self._fetcher.done = int(batches), self._fetcher.fetched >= batches
-            if trainer._val_check_time_interval is None:
+            if trainer._val_check_time_interval is None:  # type: ignore[attr-defined]
                 every = trainer.val_check_interval
                 trainer.val_check_batch = every if isinstance(every, int) else max(1, int(batches * every))  # type: ignore[operator]
 
