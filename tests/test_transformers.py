@@ -14,7 +14,7 @@ from ranks import failure, run
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lightning_tp_ckpt import CheckpointError, load_checkpoint, save_checkpoint
+from lightning_tp_ckpt import load_checkpoint, save_checkpoint
 
 AUTO = {"tp_plan": "auto", "tensor_parallel_size": 2}
 IDS = torch.tensor([[504, 3575, 282, 4649, 314, 42, 7]])
@@ -117,16 +117,6 @@ def test_stale_keys_are_ignored_and_old_names_followed():
     save_file({key.replace("Norm.weight", "Norm.gamma"): value for key, value in state.items()}, "bert.safetensors")
     load_checkpoint("bert.safetensors", bert := transformers.BertModel(config))
     assert_same(weights(bert), state)
-
-
-def test_a_layout_that_transformers_converts_is_refused_with_a_remedy_that_works():
-    (source := AutoModelForCausalLM.from_config(small("mixtral"))).save_pretrained("original")
-    module = Tuner(AutoModelForCausalLM.from_config(small("mixtral")))
-    with pytest.raises(CheckpointError, match="save_original_format=False"):
-        load_checkpoint("original", module, strict=False)
-    AutoModelForCausalLM.from_pretrained("original").save_pretrained("converted", save_original_format=False)
-    load_checkpoint("converted", module)
-    assert_same(weights(module.model), weights(source))
 
 
 def test_an_export_replaces_the_weights_in_a_folder_and_keeps_the_rest():

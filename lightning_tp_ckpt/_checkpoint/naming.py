@@ -8,8 +8,9 @@ from torch import Tensor
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys, versions_of, with_versions
-from lightning_tp_ckpt._checkpoint.prefixes import Fit, Shift, choose_shift, without_wrappers
+from lightning_tp_ckpt._checkpoint.prefixes import Fit, Shift, ambiguous, choose_shift, without_wrappers
 from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._convert.transformers_layout import Named, from_published
 from lightning_tp_ckpt._deferred.tensor import source_of
 from lightning_tp_ckpt._formats.candidate import Opened, require_weights
 from lightning_tp_ckpt._formats.reader import Reader
@@ -52,19 +53,21 @@ def named(weights: Weights, keys: ModelKeys, reader: Reader) -> Weights:
     state = weights.state
     if strays := [key for key in state if not isinstance(key, str)]:
         raise CheckpointError(f"its state dict has keys that are not strings: {format_list(strays)}")
-    rename, shift = _renaming(weights, keys)
-    names = _as_transformers_would(rename(list(state)), keys)
+    bare = _bare_names(list(state), weights, keys)
+    shift, entries = _best_naming([Named(key, name, state[key]) for key, name in bare.items()], weights, keys)
+    names = {key: shift(name) for key, name in bare.items()}
+    names |= {entry.key: entry.name for entry in entries if not entry.is_converted}
     versions = versions_of(state)
-    paths = rename([f"{path}.".lstrip(".") + "_" for path in versions]).values()
-    versions = {path[:-2]: version for path, version in zip(paths, versions.values(), strict=True)}
+    paths = _bare_names([f"{path}.".lstrip(".") + "_" for path in versions], weights, keys).values()
+    versions = {shift(path)[:-2]: version for path, version in zip(paths, versions.values(), strict=True)}
     result: dict[str, object] = {}
-    first: dict[str, str] = {}
+    first: dict[str, Named] = {}
     clashes = []
-    for key, name in names.items():
-        other = first.setdefault(keys.all[name].tie if name in keys.all else name, key)
-        if other != key and not reader.same(state[other], state[key]):
-            clashes.append(f"{other} and {key}")
-        result.setdefault(name, state[key])
+    for entry in entries:
+        other = first.setdefault(keys.all[entry.name].tie if entry.name in keys.all else entry.name, entry)
+        if not reader.same(other.value, entry.value):
+            clashes.append(f"{other.key} and {entry.key}")
+        result.setdefault(entry.name, entry.value)
     if clashes:
         title = "one tensor in the model, but different in the file"
         raise CheckpointError(f"it does not fit this model\n  {title} ({len(clashes)}):  {format_list(clashes)}")
@@ -85,33 +88,66 @@ def lacking_in(weights: Weights, keys: ModelKeys, reader: Reader) -> set[str]:
     return lacking(named(weights, keys, reader).state, keys, huggingface.Ignorable(keys.model))
 
 
-def _renaming(weights: Weights, keys: ModelKeys) -> tuple[Callable[[list[str]], dict[str, str]], Shift]:
-    """A function that renames keys, and the prefix that it was found to need."""
-    prefix = weights.prefix
+def _bare_names(listed: list[str], weights: Weights, keys: ModelKeys) -> dict[str, str]:
+    """Each key without wrappers' names, and without the prefix that the user gave."""
+    prefix = weights.prefix or ""
     if prefix and any(key.startswith(prefix) for key in weights.state):
-
-        def cut(listed: list[str]) -> dict[str, str]:
-            bare = without_wrappers([key.removeprefix(prefix) for key in listed], keys.all)
-            return {key: bare[key.removeprefix(prefix)] for key in listed}
-
-        return cut, Shift()
-    shift = Shift(cut=prefix or "")
-    if prefix == "":
-        names, ignorable = without_wrappers(weights.state, keys.all), huggingface.Ignorable(keys.model)
-        shift = choose_shift(names, keys.all, lambda shift: _fit(weights.state, names, shift, keys, ignorable))
-    return lambda listed: {k: shift(n) for k, n in without_wrappers(listed, keys.all).items()}, (
-        Shift() if prefix else shift
-    )
+        bare = without_wrappers([key.removeprefix(prefix) for key in listed], keys.all)
+        return {key: bare[key.removeprefix(prefix)] for key in listed}
+    return {key: name.removeprefix(prefix) for key, name in without_wrappers(listed, keys.all).items()}
 
 
-def _fit(
-    state: Mapping[str, object], names: dict[str, str], shift: Shift, keys: ModelKeys, ignorable: huggingface.Ignorable
-) -> Fit:
-    shifted = {shift(name): state[key] for key, name in names.items()}
-    known = [name for name in shifted if name in keys.all]
-    fitting = sum(keys.all[name].shape in (None, getattr(shifted[name], "shape", ())) for name in known)
-    extra = any(name not in keys.all and not ignorable.if_extra(name) for name in shifted)
-    return Fit(not extra and fitting == len(known) and not lacking(shifted, keys, ignorable), fitting, len(known))
+def _best_naming(entries: list[Named], weights: Weights, keys: ModelKeys) -> tuple[Shift, list[Named]]:
+    """The prefix that the entries need, and the entries as the model is to get them.
+
+    transformers' conversions apply if they make more of the file fit. Some of them keep names and shapes, so a folder
+    with a config, which `from_pretrained` would convert, gets them even if it fits as it is.
+    """
+    ignorable, models = huggingface.Ignorable(keys.model), huggingface.models_in(keys.model)
+    shapes = {name: entry.shape for name, entry in keys.all.items()}
+
+    def fit(named: list[Named]) -> Fit:
+        return _fit({entry.name: entry.value for entry in named}, keys, ignorable)
+
+    def shifted(shift: Shift) -> list[Named]:
+        return [Named(key, shift(name), value) for key, name, value, _ in entries] if any(shift) else entries
+
+    def converted(shift: Shift) -> list[Named]:
+        result = shifted(shift)
+        for prefix, model in models.items():
+            result = from_published(model, prefix, result, shapes)
+        return result
+
+    searches, is_published = weights.prefix == "", weights.config is not None
+    plain, ambiguity = Shift(), None
+    try:
+        if searches:
+            plain = choose_shift({e.key: e.name for e in entries}, keys.all, lambda shift: fit(shifted(shift)))
+    except CheckpointError as error:
+        ambiguity = error
+    as_it_is = fit(shifted(plain))
+    all_fit = as_it_is.exact or as_it_is.same_shape == len(entries)
+    if models and (is_published or not all_fit):
+        others = [Shift(), *(Shift(add=prefix) for prefix in models)] if searches and not all_fit else []
+        results = {shift: converted(shift) for shift in dict.fromkeys([plain, *others])}
+        fits = {shift: fit(result) for shift, result in results.items()}
+        best = max(fits.values())
+        if best.same_name and (best > as_it_is or (best == as_it_is and is_published)):
+            winners = [shift for shift in fits if fits[shift] == best]
+            filled = {frozenset(e.name for e in results[shift] if e.name in keys.all) for shift in winners}
+            if len(filled) > 1 and not (winners[0] == plain and as_it_is.same_name):
+                raise ambiguous([shift for shift in winners if any(shift)])
+            return winners[0], results[winners[0]]
+    if ambiguity is not None:
+        raise ambiguity
+    return plain, shifted(plain)
+
+
+def _fit(state: Mapping[str, object], keys: ModelKeys, ignorable: huggingface.Ignorable) -> Fit:
+    known = [name for name in state if name in keys.all]
+    fitting = sum(keys.all[name].shape in (None, getattr(state[name], "shape", ())) for name in known)
+    extra = any(name not in keys.all and not ignorable.if_extra(name) for name in state)
+    return Fit(not extra and fitting == len(known) and not lacking(state, keys, ignorable), fitting, len(known))
 
 
 def lacking(state: Mapping[str, object], keys: ModelKeys, ignorable: huggingface.Ignorable | None = None) -> set[str]:
@@ -119,19 +155,6 @@ def lacking(state: Mapping[str, object], keys: ModelKeys, ignorable: huggingface
     supplied = {keys.all[name].tie for name in state if name in keys.all}
     absent = {name for name, entry in keys.all.items() if entry.tie not in supplied}
     return {name for name in absent if not ignorable.if_missing(name)} if ignorable else absent
-
-
-def _as_transformers_would(names: dict[str, str], keys: ModelKeys) -> dict[str, str]:
-    unknown = [name for name in names.values() if name not in keys.all]
-    if not unknown or not (absent := lacking(dict.fromkeys(names.values()), keys)):
-        return names
-    renamed, rearranged = huggingface.conversions(keys.model, unknown)
-    if rearranged:
-        raise CheckpointError(
-            f"transformers converts this layout as it loads ({format_list(rearranged, 3)}), as is needed here\n"
-            "Convert it once: from_pretrained(folder).save_pretrained(new_folder, save_original_format=False)."
-        )
-    return {key: renamed[name] if renamed.get(name) in absent else name for key, name in names.items()}
 
 
 def merged(layers: Sequence[Weights], keys: ModelKeys) -> dict[str, object]:

@@ -64,9 +64,13 @@ def choose_shift(names: Mapping[str, str], model_keys: Collection[str], fit: Cal
         return Shift()
     winners = [shift for shift, value in fits.items() if value == best]
     if len(winners) > 1:
-        raise CheckpointError(
-            f"the prefix is ambiguous: its keys fit this model equally well "
-            f"by {format_list(winners, separator=' or by ')}\n"
-            "Choose with prefix=, or rename the keys in preprocess_fn."
-        )
+        raise ambiguous(winners)
     return winners[0]
+
+
+def ambiguous(shifts: Collection[Shift]) -> CheckpointError:
+    return CheckpointError(
+        f"the prefix is ambiguous: its keys fit this model equally well "
+        f"by {format_list(shifts, separator=' or by ')}\n"
+        "Choose with prefix=, or rename the keys in preprocess_fn."
+    )

@@ -3,22 +3,31 @@
 import copy
 import re
 import sys
-from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 from torch import nn
 
 from lightning_tp_ckpt._base.names import PlainNames
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def is_model(module: nn.Module) -> bool:
+M = TypeVar("M", bound=nn.Module)
+
+
+def is_model(module: nn.Module) -> TypeGuard["PreTrainedModel"]:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def models_in(root: nn.Module) -> dict[str, Any]:
+def own_class(module: M) -> type[M]:
+    """The module's class before FSDP2 swapped in one of its own."""
+    return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
+def models_in(root: nn.Module) -> dict[str, "PreTrainedModel"]:
     """The outermost transformers models, by the prefix of their keys."""
-    found: dict[str, Any] = {}
+    found: dict[str, PreTrainedModel] = {}
     if "transformers.modeling_utils" in sys.modules:
         plain = PlainNames(root)
         for name, module in root.named_modules():
@@ -29,7 +38,7 @@ def models_in(root: nn.Module) -> dict[str, Any]:
 
 
 class Ignorable:
-    """The keys that a file may lack, or hold in excess, by the word of the models themselves."""
+    """The keys that a file may lack, or hold in excess, as the models themselves declare."""
 
     def __init__(self, root: nn.Module) -> None:
         self._missing: list[tuple[str, str]] = []
@@ -54,34 +63,9 @@ def _matches(key: str, patterns: list[tuple[str, str]]) -> bool:
     return any(key.startswith(prefix) and re.search(pattern, key[len(prefix) :]) for prefix, pattern in patterns)
 
 
-def conversions(root: nn.Module, keys: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Of these keys, the ones that `from_pretrained` would rename, and the ones whose tensors it would rearrange."""
-    renamed: dict[str, str] = {}
-    rearranged: list[str] = []
-    for prefix, model in models_in(root).items():
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter
-
-        steps = sorted(get_model_conversion_mapping(model), key=lambda step: isinstance(step, WeightConverter))
-        for key in keys:
-            if not key.startswith(prefix):
-                continue
-            name = key[len(prefix) :]
-            for step in steps:
-                name, pattern = step.rename_source_key(name)
-                if pattern is not None and isinstance(step, WeightConverter):
-                    rearranged.append(key)
-                    break
-            else:
-                if prefix + name != key:
-                    renamed[key] = prefix + name
-    return renamed, rearranged
-
-
-def config_json(model: Any) -> bytes:
+def config_json(model: "PreTrainedModel") -> bytes:
     """The `config.json` that `save_pretrained` would write."""
     config = copy.deepcopy(model.config)
-    # FSDP2 swaps in a class of its own.
-    config.architectures = [next(kind.__name__ for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))]
+    config.architectures = [own_class(model).__name__]
     config.dtype = model.dtype
     return config.to_json_string().encode()
