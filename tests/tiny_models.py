@@ -85,6 +85,7 @@ _SETTINGS = {
     "hy_v4_vl_text": _mrope(2, 1, 1),
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
+        "num_hidden_layers": 2,
         "index_layers": [1],
         "index_num_heads": 2,
         "kv_source_layers": [0, 1],
