@@ -4,6 +4,7 @@ A tensor of its parameter's shape is sharded as the parameter is. The parameter 
 its id in a `state`, or in a container with one entry for each parameter. A save records whatever is otherwise.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -35,19 +36,19 @@ def is_standard(state: object) -> TypeGuard[OptimizerState]:
     return isinstance(groups, list | tuple) and all(isinstance(g, Mapping) and "params" in g for g in groups)
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _sharding(tensor: Tensor) -> tuple[object, object] | None:
     return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
 
 
-def describe_shards(model: nn.Module, optimizer: Optimizer, state: object) -> Shards:
-    """For a save: the tensors in `state` whose sharding does not follow from their place and shape."""
-    parameters = _parameters(optimizer)
-    names = {id(parameter): name for name, parameter in reversed(parameter_names(model).items())}
-    sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor) and id(parameter) in names]
+def describe_shards(model: nn.Module, listed: Sequence[str], state: object) -> Shards:
+    """For a save: the tensors in `state` whose sharding does not follow from their place and shape.
+
+    `listed` names the optimizer's parameters, in order.
+    """
+    by_name = parameter_names(model)
+    parameters = [by_name.get(name) for name in listed]
+    names = {id(by_name[name]): name for name in listed if name in by_name}
+    sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
     shards: Shards = {}
     for path, tensor in tensors_in(state) if sharded else ():
         number = path[1] if len(path) > 2 and path[0] == "state" else None
@@ -60,8 +61,7 @@ def describe_shards(model: nn.Module, optimizer: Optimizer, state: object) -> Sh
             continue
         alike = (p for p in sharded if (p.shape, _sharding(p)) == (tensor.shape, _sharding(tensor)))
         on_mesh = (p for p in (owner, *sharded) if isinstance(p, DTensor) and p.device_mesh == tensor.device_mesh)
-        like = next(on_mesh, None) if owner is not None else next(alike, None)
-        if (like := next(on_mesh, None) if like is None else like) is not None and id(like) in names:
+        if (like := next(itertools.chain(alike if owner is None else (), on_mesh), None)) is not None:
             pairs = zip(map(sharded_dim, like.placements), map(sharded_dim, tensor.placements), strict=True)
             dims = {a: b for a, b in pairs if a is not None and b is not None and like.shape[a] == tensor.shape[b]}
             shards[dotted(path)] = names[id(like)], dims
@@ -80,7 +80,7 @@ class StateAllocator:
     ) -> None:
         self._optimizer, self.by_torch = optimizer, by_torch
         self._recorded, self._parameter_for = recorded, parameter_for
-        self._parameters = _parameters(optimizer)
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._live: dict[Path, Tensor] | None = None
         self._arena = Arena()
         self.items: list[ReadItem] = []

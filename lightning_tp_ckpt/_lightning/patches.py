@@ -1,25 +1,107 @@
-"""Replaces an attribute of one of Lightning's objects for the length of a run."""
+"""Every attribute of Lightning's objects that this package replaces, and why no public hook will do.
+
+A patch is set on one instance that belongs to our Trainer, never on a class or a module, and is taken off when the run
+ends, if not sooner. Only `dump_checkpoint` stays, since `trainer.save_checkpoint` may be called after the run.
+docs/architecture.md shows this table.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
+import lightning
+
+
+class Patch(NamedTuple):
+    owner: str
+    attributes: str
+    reason: str
+
+
+PATCHES = (
+    # Loading and saving
+    Patch(
+        "The checkpoint connector",
+        "_select_ckpt_path _parse_ckpt_path _CheckpointConnector__max_ckpt_version_in_folder",
+        'Rank 0 alone resolves "last" and "hpc", on any storage and after an interrupted save',
+    ),
+    Patch(
+        "The checkpoint connector",
+        "_restore_modules_and_callbacks restore_training_state resume_end restore",
+        "A hook that fails on one rank must fail on all, and initial weights load without a `ckpt_path`",
+    ),
+    Patch("The checkpoint connector", "dump_checkpoint", "The same for a save, whose tensors stay sharded"),
+    Patch("The module", "on_load_checkpoint", "The hook may copy a whole tensor into a sharded one"),
+    Patch(
+        "`ModelCheckpoint`",
+        "file_exists _link_checkpoint",
+        'A file may still be written in the background, and the "last" link must never dangle',
+    ),
+    # Sharding and training
+    Patch("The module", "configure_model", "`WeightAveraging` calls it directly, and must get `tp_plan` applied too"),
+    Patch("The module", "_LightningModule__to_tensor", "`self.log` of a DTensor logs its whole value"),
+    Patch("The data connector", "_requires_distributed_sampler", "One replica keeps the order of one device"),
+    Patch(
+        "The precision plugin",
+        "clip_grad_by_norm clip_grad_by_value clip_gradients _after_closure",
+        "Clipping and `grad_norm` meet a mix of sharded and plain gradients, and fused optimizers",
+    ),
+    # Signals
+    Patch("The signal connector", "register_signal_handlers", "Lightning's handlers save and communicate at once"),
+    Patch("The epoch loop", "_broadcast_sigterm_tensor", "It waits for the device, and hears only rank 0"),
+    Patch(
+        "The evaluation loops",
+        "_evaluation_step _predict_step on_run_end",
+        "The ranks agree on signals between batches",
+    ),
+    Patch("The Trainer", "save_checkpoint", "A requeue outside `fit` must not bury the last checkpoint of training"),
+    # Exact resumes
+    Patch(
+        "The loops",
+        "run setup_data on_run_start on_advance_start advance on_advance_end",
+        "A checkpoint records which part of a batch or epoch is done, and a resume goes on from there",
+    ),
+    Patch("The profiler", "profile", "It is told of each hook, so a checkpoint knows which have run"),
+    Patch(
+        "The module and callbacks",
+        "on_train_epoch_start on_train_epoch_end on_train_batch_end on_validation_end",
+        "A hook that ran before the checkpoint is skipped once",
+    ),
+    Patch(
+        "The fit loop and its loaders",
+        "_load_combined_loader_states _flattened completed",
+        "Each data source is rebuilt as in its epoch, and continues where it was",
+    ),
+    Patch("A scheduler's config", "strict", "An older checkpoint lacks the value that a plateau scheduler monitors"),
+)
+
+_LISTED = frozenset(name for patch in PATCHES for name in patch.attributes.split())
 _ABSENT = object()
 
 
-@contextlib.contextmanager
-def wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Routes one object's method through `wrapper(original, ...)` for a while."""
-    with replaced(target, name, functools.partial(wrapper, getattr(target, name))):
-        yield
-
-
-@contextlib.contextmanager
-def replaced(target: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(target).get(name, _ABSENT)
+def install(target: object, name: str, value: object) -> None:
+    """Replaces the attribute for good. Lightning must still have it."""
+    assert name in _LISTED, f"{name} is not in PATCHES"
+    if not hasattr(target, name):
+        raise RuntimeError(
+            f"lightning_tp_ckpt needs {type(target).__name__}.{name}, which Lightning {lightning.__version__} does "
+            "not have. Install a version of Lightning that this release supports."
+        )
     vars(target)[name] = value
+
+
+@contextlib.contextmanager
+def replaced(target: object, name: str, value: object) -> Iterator[None]:
+    """Replaces the attribute for a while."""
+    before = vars(target).get(name, _ABSENT)
+    install(target, name, value)
     try:
         yield
     finally:
         vars(target).pop(name) if before is _ABSENT else vars(target).update({name: before})
+
+
+def wrapped(target: object, name: str, wrapper: Callable[..., object]) -> contextlib.AbstractContextManager[None]:
+    """Routes one object's method through `wrapper(original, ...)` for a while."""
+    return replaced(target, name, functools.partial(wrapper, getattr(target, name, None)))

@@ -2,13 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_tp_ckpt._lightning.patches import replaced, wrapped
+
+T = TypeVar("T")
 
 
 class Launcher(_SubprocessScriptLauncher):
@@ -18,12 +23,8 @@ class Launcher(_SubprocessScriptLauncher):
     def is_interactive_compatible(self) -> bool:
         return self.cluster_environment.creates_processes_externally or self.num_processes * self.num_nodes == 1
 
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        strategy, connector = trainer.strategy, trainer._checkpoint_connector
-        dump = functools.partial(type(connector).dump_checkpoint, connector)
-        connector.dump_checkpoint = lambda weights_only=None: strategy._saver.dump(lambda: dump(weights_only))
-        with strategy._running(trainer, args[0] if args else None):
-            strategy._restorer.attach(trainer, strategy._run)
+    def launch(self, function: Callable[..., T], *args: Any, trainer: Any = None, **kwargs: object) -> T:
+        with trainer.strategy._running(trainer, args[0] if args else None):
             if self.cluster_environment.creates_processes_externally:
                 return function(*args, **kwargs)
             return super().launch(function, *args, trainer=trainer, **kwargs)
@@ -34,31 +35,32 @@ def averagers(trainer: pl.Trainer) -> list[WeightAveraging]:
     return [c for c in callbacks if isinstance(c, WeightAveraging)] if trainer.state.fn == "fit" else []
 
 
-def averaged_module(callback: WeightAveraging) -> Any:
-    return callback._average_model and callback._average_model.module
+def averaged_module(callback: WeightAveraging) -> nn.Module:
+    assert callback._average_model is not None
+    return callback._average_model.module
 
 
-def wrap_sampler_choice(trainer: pl.Trainer, wrapper: Callable[..., bool]) -> Any:
+def wrap_sampler_choice(trainer: pl.Trainer, wrapper: Callable[..., bool]) -> AbstractContextManager[None]:
     return wrapped(trainer._data_connector, "_requires_distributed_sampler", wrapper)
 
 
-def mesh_of(module: pl.LightningModule) -> Any:
+def mesh_of(module: pl.LightningModule) -> DeviceMesh | None:
     return module._device_mesh
 
 
-def give_mesh(module: pl.LightningModule, mesh: Any) -> None:
+def give_mesh(module: pl.LightningModule, mesh: DeviceMesh) -> None:
     module._device_mesh = mesh
 
 
-def steps_trained(module: Any) -> int:
+def steps_trained(module: pl.LightningModule) -> int:
     """By the Trainer that the module was last attached to."""
     trainer = getattr(module, "_trainer", None)
     return trainer.global_step if trainer is not None else 0
 
 
-def wrap_logged_values(module: pl.LightningModule, wrapper: Callable[..., Any]) -> Any:
-    return replaced(module, "_LightningModule__to_tensor", functools.partial(_to_tensor, module, wrapper))
+def wrap_logged_values(module: pl.LightningModule, convert: Callable[[object], object]) -> AbstractContextManager[None]:
+    return replaced(module, "_LightningModule__to_tensor", functools.partial(_to_tensor, module, convert))
 
 
-def _to_tensor(module: Any, convert: Callable[[Any], Any], value: Any, name: str) -> Any:
-    return type(module)._LightningModule__to_tensor(module, convert(value), name)
+def _to_tensor(module: pl.LightningModule, convert: Callable[[object], object], value: object, name: str) -> object:
+    return type(module)._LightningModule__to_tensor(module, convert(value), name)  # type: ignore[attr-defined]

@@ -5,8 +5,7 @@ Lightning stops twice on the way: to start the ranks after `_select`, and to bui
 """
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +15,8 @@ from torch import Tensor
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.options import Options
-from lightning_tp_ckpt._checkpoint import load_session, metadata
-from lightning_tp_ckpt._checkpoint.load_session import LoadSession
-from lightning_tp_ckpt._checkpoint.naming import Preprocess
+from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint.load_session import LoadSession, WeightFiles
 from lightning_tp_ckpt._checkpoint.optimizer_order import reordered
 from lightning_tp_ckpt._checkpoint.sharded_copies import ShardedCopies
 from lightning_tp_ckpt._deferred.tensor import is_dense_tensor
@@ -37,15 +35,6 @@ _VERSION = "pytorch-lightning_version"
 _HAS_WEIGHTS = "_tp_ckpt_has_weights"
 
 
-def WeightFiles(
-    initial: Location | Sequence[Location] | None, prefix: str, preprocess_fn: Preprocess | None
-) -> load_session.WeightFiles:
-    listed = () if initial is None else tuple(initial) if isinstance(initial, list | tuple) else (initial,)
-    if not all(isinstance(item, str | os.PathLike) or hasattr(item, "read") for item in listed):
-        raise ValueError(f"initial_weights must be a path, a URL or a list of them, not {initial!r}")
-    return load_session.WeightFiles(prefix, preprocess_fn, listed)  # type: ignore[arg-type]
-
-
 def note_weights(module: pl.LightningModule) -> None:
     """From now on `initial_weights` would overwrite something."""
     setattr(module, _HAS_WEIGHTS, True)
@@ -56,7 +45,7 @@ def with_progress(options: Options, trainer: pl.Trainer) -> Options:
 
 
 class Restorer:
-    def __init__(self, strategy: "TensorParallelStrategy", options: Options, files: load_session.WeightFiles) -> None:
+    def __init__(self, strategy: "TensorParallelStrategy", options: Options, files: WeightFiles) -> None:
         self._strategy, self._options, self._files = strategy, options, files
         self._session: LoadSession | None = None
         self._asked: Location | None = None
@@ -74,6 +63,7 @@ class Restorer:
     def attach(self, trainer: pl.Trainer, stack: contextlib.ExitStack) -> None:
         """Takes part in the Trainer's restore for one run."""
         self._connector = connector = trainer._checkpoint_connector
+        stack.callback(self.close)
         for name, step in (
             ("_select_ckpt_path", self._select),
             ("_restore_modules_and_callbacks", self._restore_model),
@@ -180,7 +170,7 @@ class Restorer:
             name, step = session.control.name, module.trainer.global_step
             log.info(f"Took only weights from {name}: training starts at step {step} with a fresh optimizer")
 
-    def _to_fill_with(self, strict: bool) -> load_session.WeightFiles:
+    def _to_fill_with(self, strict: bool) -> WeightFiles:
         """`initial_weights` fill what a checkpoint lacks, unless the module has weights that it may keep."""
         keeps_own = not strict and getattr(self._module, _HAS_WEIGHTS, False)
         return replace(self._files, initial=()) if keeps_own else self._files

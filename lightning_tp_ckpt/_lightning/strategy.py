@@ -1,6 +1,7 @@
 """The strategy: Lightning's hooks, each handed to the part that does the work."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -17,12 +18,13 @@ from typing_extensions import override
 
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
-from lightning_tp_ckpt._checkpoint.arguments import check_preprocess
+from lightning_tp_ckpt._checkpoint.arguments import as_locations, check_preprocess
+from lightning_tp_ckpt._checkpoint.load_session import WeightFiles
 from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
 from lightning_tp_ckpt._comm.control import collective_timeout
 from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._lightning import other_package, private, signals
-from lightning_tp_ckpt._lightning.restoring import Restorer, WeightFiles, note_weights
+from lightning_tp_ckpt._lightning import other_package, patches, private, signals
+from lightning_tp_ckpt._lightning.restoring import Restorer, note_weights
 from lightning_tp_ckpt._lightning.resume_state import ResumeState, stream_number
 from lightning_tp_ckpt._lightning.saving import Saver
 from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
@@ -98,7 +100,9 @@ class TensorParallelStrategy(StepHooks):
         self._sizes = pipeline_parallel_size, data_parallel_size, tensor_parallel_size
         self._tp_plan, self._sync_batches = tp_plan, sync_batches
         self._options, self._async_save = options, async_save
-        self._restorer = Restorer(self, options, WeightFiles(initial_weights, as_prefix(prefix), preprocess_fn))
+        self._restorer = Restorer(
+            self, options, WeightFiles(as_prefix(prefix), preprocess_fn, as_locations(initial_weights))
+        )
         self._saver = Saver(self, options, async_save, save_distributed_checkpoint)
 
     def __repr__(self) -> str:
@@ -118,8 +122,9 @@ class TensorParallelStrategy(StepHooks):
         self._refuse_plugins()
         if module is not None and private.steps_trained(module):
             note_weights(module)
+        patches.install(trainer._checkpoint_connector, "dump_checkpoint", functools.partial(_dump_checkpoint, trainer))
         with contextlib.ExitStack() as self._run:
-            self._run.callback(self._restorer.close)
+            self._restorer.attach(trainer, self._run)
             self._run.callback(setattr, self, "_steps", None)
             yield
 
@@ -258,6 +263,12 @@ class TensorParallelStrategy(StepHooks):
     @override
     def remove_checkpoint(self, filepath: str | os.PathLike) -> None:
         self._saver.remove(filepath)
+
+
+def _dump_checkpoint(trainer: pl.Trainer, weights_only: bool | None = None) -> dict[str, Any]:
+    connector, strategy = trainer._checkpoint_connector, trainer.strategy
+    assert isinstance(strategy, TensorParallelStrategy)
+    return strategy._saver.dump(lambda: type(connector).dump_checkpoint(connector, weights_only))
 
 
 StrategyRegistry.register(_NAME, TensorParallelStrategy, "Tensor parallelism from one checkpoint", override=True)
