@@ -30,7 +30,7 @@ class Reader:
         self.files: list[File] = []
         self.names: dict[Blob, str | Path] = {}
         """What to call each blob if it proves damaged."""
-        self.scope = self.fetch = DeferredScope(self.read_checked)
+        self.scope = DeferredScope(self.read_checked)
         self._ranges = RangeReader(self.files, verify)
         self._evaluator = Evaluator(self._ranges.read)
         self._run_io = run_io

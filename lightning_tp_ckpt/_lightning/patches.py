@@ -65,7 +65,7 @@ PATCHES = (
     Patch("The profiler", "profile", "It is told of each hook, so a checkpoint knows which have run"),
     Patch(
         "The module and callbacks",
-        "on_train_epoch_start on_train_epoch_end on_train_batch_end on_validation_end",
+        "on_train_epoch_start on_train_epoch_end on_validation_epoch_end on_validation_end",
         "A hook that ran before the checkpoint is skipped once",
     ),
     Patch(
