@@ -1,4 +1,4 @@
-"""The behaviour that the other `gpu` tests rely on. The same tests pass on cards, which keeps the simulator honest."""
+"""The behaviour that the other `gpu` tests rely on. Running these on cards checks the simulator against them."""
 
 import pytest
 import torch
