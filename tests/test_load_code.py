@@ -178,7 +178,8 @@ def observed(model):
     own = {k: v for k, v in vars(model.it).items() if k in ("previous", "largest", "cache", "drawn", "settings")}
     assert all(type(value) in (torch.Tensor, float, dict) for value in own.values())
     packed = {"output": model.it(torch.ones(1, 4))} if "Quantized" in repr(model.it) else {}
-    return weights(model) | state | own | packed
+    trainable = {f"{name} is trained": parameter.requires_grad for name, parameter in model.named_parameters()}
+    return weights(model) | state | own | packed | trainable
 
 
 @pytest.mark.filterwarnings("ignore")

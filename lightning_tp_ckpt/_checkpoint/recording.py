@@ -103,7 +103,7 @@ class Recording:
             stand_in = DeferredTensor(leaf, self._scope, self._device if tensor.is_meta else tensor.device)
             if self.customised:
                 vars(stand_in).update(vars(tensor) | vars(stand_in))
-        if isinstance(tensor, nn.Parameter) and not isinstance(stand_in, nn.Parameter):
+        if isinstance(tensor, nn.Parameter):
             stand_in.requires_grad = tensor.requires_grad
             vars(stand_in)["_is_param"] = True  # how torch marks a subclass's instance as a Parameter
         self._by_original[id(tensor)] = stand_in
