@@ -51,7 +51,7 @@ def write_bad_files(state):
     save_file(state, "gptq/model.safetensors")
     Path("gptq/config.json").write_text('{"quantization_config": {"bits": 4}}')
     torch.save(state | {"head.weight": state["head.weight"].to(torch.int8)}, "int8.pt")
-    fp8 = {"head.weight": state["head.weight"].to(torch.float8_e4m3fn), "head.weight_scale": torch.ones(1)}
+    fp8 = {"head.weight": state["head.weight"].to(torch.float8_e4m3fn), "head.weight_scale": torch.ones(5)}
     torch.save(state | fp8, "fp8.pt")
     torch.save({f"{who}.{key}": value for who in ("student", "teacher") for key, value in state.items()}, "two.pt")
     keys = state | {"lora.a": torch.ones(1), "head.weight": torch.ones(1, 8)}
@@ -75,7 +75,7 @@ def write_bad_files(state):
         "ranks": ["rank0.pt and rank1.pt"],
         "gptq": ["quantized"],
         "int8.pt": ["quantized", "head.weight"],
-        "fp8.pt": ["quantized"],
+        "fp8.pt": ["quantized", "head.weight", "scale of shape (5,)"],
         "two.pt": ["student.", "teacher."],
         "keys.pt": ["lora.a", "blocks.1.up.bias", "head.weight is (1, 8) in the file, (13, 8) in the model"],
         "nosuch://x": ["nosuch"],

@@ -10,7 +10,6 @@ finish                  deferred tensors that someone has kept become ordinary o
 
 import contextlib
 import gc
-import hashlib
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,30 +19,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import at_rate, in_units, log
 from lightning_tp_ckpt._base.memory import allocate, without_collection
 from lightning_tp_ckpt._base.options import Options
-from lightning_tp_ckpt._base.trees import tensors_in
-from lightning_tp_ckpt._checkpoint import metadata, naming, order
+from lightning_tp_ckpt._checkpoint import file_weights, metadata, naming, order
+from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys
 from lightning_tp_ckpt._checkpoint.naming import Preprocess, Weights
-from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, bulk_state
+from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, bulk_state, group_names
 from lightning_tp_ckpt._checkpoint.publishing import Publisher
 from lightning_tp_ckpt._checkpoint.recording import has_load_code
+from lightning_tp_ckpt._checkpoint.same_file import fingerprint, require_same
 from lightning_tp_ckpt._checkpoint.scatter import PARTLY_LOADED, Filler, ReadItem
 from lightning_tp_ckpt._checkpoint.verdict import Findings
 from lightning_tp_ckpt._checkpoint.weights import WeightLoad, bulk_weights
 from lightning_tp_ckpt._comm.control import ControlGroup
-from lightning_tp_ckpt._deferred import sources
-from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, source_of
+from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor
 from lightning_tp_ckpt._formats.candidate import Opened, weights_in
+from lightning_tp_ckpt._formats.dcp_layouts import UngroupedState
 from lightning_tp_ckpt._formats.files import Location, label
 from lightning_tp_ckpt._formats.opening import open_checkpoint
+from lightning_tp_ckpt._formats.rank_files import RankFiles
 from lightning_tp_ckpt._formats.reader import Reader
 
 WEIGHT_SECTIONS = ("state_dict", "current_model_state")
-
-_SAMPLE_BYTES, _REMOTE_SAMPLES = 256, 32
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ class LoadSession:
         self._opened = self._index(location)
         tree = self._opened and self._opened.tree
         metadata.metadata_of(tree)  # refuses a later format
-        self._file_keys = dict(weights_in(tree) or {})
+        self._file_keys = {} if isinstance(tree, RankFiles) else dict(weights_in(tree) or {})
         # torch's state dicts are ordered dicts, and the one that ModelParallelStrategy gathers is a plain one.
         self._gathered = isinstance(tree, Mapping) and type(tree.get("state_dict")) is dict
         return tree
@@ -119,7 +117,7 @@ class LoadSession:
                     lambda: open_checkpoint(location, reader, self._weights_only, self._options.verify)
                 )
         if self._options.read_from != "rank0" and control.size > 1:
-            control.share(opened and reader.guarded(lambda: _fingerprint(opened.tree, reader)), _require_same)
+            control.share(opened and reader.guarded(lambda: fingerprint(opened.tree, reader)), require_same)
         return opened if control.rank == 0 else None
 
     @property
@@ -151,8 +149,12 @@ class LoadSession:
 
     def record_weights(self, load: WeightLoad, files: WeightFiles, strict: bool, training: bool) -> None:
         """Records the load of the open file's weights, or of `files.initial` alone if none is open."""
-        top = self._opened and Weights.of(self._opened, self.control.name, files.prefix, files.preprocess_fn)
+        top = self._weights_of(self._opened, files, load.keys)
         self._record(load, top, top.state if top else {}, files, strict, training)
+
+    def _weights_of(self, opened: Opened | None, files: WeightFiles, keys: ModelKeys) -> Weights | None:
+        scope = self._reader.scope
+        return file_weights.preprocessed(self.control, opened, keys, files.prefix, files.preprocess_fn, scope)
 
     def begin_weights(self, model: nn.Module, device: torch.device | None = None) -> WeightLoad:
         self._weights = WeightLoad(self.control, self._reader, self._publisher, model, device)
@@ -170,26 +172,31 @@ class LoadSession:
     ) -> None:
         control, keys = self.control, load.keys
         given, absent = [top] if top else [], None
+        plain = [file_weights.dequantized(weights, keys) for weights in given]
         if files.initial:
-            alone, absent = control.from_root(lambda: (top is None, top and naming.lacking_in(top, keys, self._reader)))
+            alone, absent = control.from_root(
+                lambda: (top is None, top and naming.lacking_in(plain[0], keys, self._reader))
+            )
             if alone or absent:
-                given[:0] = self._open_initial(files, alone)
-        # A model that renames keys itself expects the file's own, as it gets them on one device.
-        own_names = len(given) == 1 and has_load_code(keys.model) and naming.would_rename(given[0], keys, self._reader)
+                given[:0] = initial = self._open_initial(files, alone, keys)
+                plain[:0] = [file_weights.dequantized(weights, keys) for weights in initial]
+        # A model that renames or dequantizes by itself expects the file's own entries, as it gets them on one device.
+        own_names = len(given) == 1 and has_load_code(keys.model)
+        own_names = own_names and (plain[0] is not given[0] or naming.would_rename(given[0], keys, self._reader))
         names: dict[str, str] = {}
         if not load.record_as_is(given[0] if own_names else None, strict):
-            layers = [naming.named(weights, keys, self._reader) for weights in given]
+            layers = [naming.named(weights, keys, self._reader) for weights in plain]
             load.record([layer.only(absent) for layer in layers[:-1]] + layers[-1:], strict, training)
             names = layers[-1].names if layers else {}
         self._names = control.from_root(lambda: naming.followed(self._file_keys, edited, names))
         self._file_keys = {}
 
-    def _open_initial(self, files: WeightFiles, alone: bool) -> list[Weights]:
+    def _open_initial(self, files: WeightFiles, alone: bool, keys: ModelKeys) -> list[Weights]:
         control, found = self.control, []
         names = [] if alone else [control.name]
         for location in files.initial:
-            if (opened := self._index(location)) is not None:
-                found.append(Weights.of(opened, control.name, files.prefix, files.preprocess_fn))
+            if (weights := self._weights_of(self._index(location), files, keys)) is not None:
+                found.append(weights)
             control.agree()
             names.append(control.name)
         control.name = " and ".join(names)
@@ -198,7 +205,14 @@ class LoadSession:
     def record_optimizers(self, checkpoint: object, model: nn.Module, optimizers: Sequence[Optimizer]) -> OptimizerLoad:
         """`checkpoint` counts on rank 0."""
         by_name = "optimizer_states_by_name" in metadata.metadata_of(checkpoint)
-        by_name, gathered = self.control.from_root(lambda: (by_name, self._gathered))
+        saved = (metadata.optimizer_states(checkpoint) or [None])[0]
+        facts = by_name, self._gathered, isinstance(saved, UngroupedState)
+        by_name, gathered, is_ungrouped = self.control.from_root(lambda: facts)
+        if is_ungrouped:  # it takes this run's groups, as it does in torch
+            stages = self.control.distinct(group_names(model, optimizers[:1]))[0]
+            numbers = {name: n for own in stages for groups in own for n, group in enumerate(groups) for name in group}
+            if isinstance(saved, UngroupedState):
+                checkpoint = {"optimizer": saved.grouped(lambda key: numbers.get(self._names.get(key, key), 0))}
         load = OptimizerLoad(self.control, self._publisher, checkpoint, model, optimizers, self._names, gathered)
         if not by_name and self._names:
             order.remember(model, self._names.values())
@@ -275,24 +289,3 @@ def _allocate_kept(scope: DeferredScope) -> list[ReadItem]:
             storage.values = allocate(storage.source.shape, storage.source.dtype, first.device)
             items.append(ReadItem(storage.source, storage.values))
     return items
-
-
-def _fingerprint(tree: object, reader: Reader) -> bytes:
-    """The index with its CRCs; for tensors that have none, a sample of each."""
-    found = [p for _, t in tensors_in(tree) if (source := source_of(t)) for p in sources.stored_parts(source)]
-    digest = hashlib.sha256(repr(found).encode())
-    blobs = [part.blob for part in found if part.blob.crc is None]
-    if not all(file.local for file in reader.files):
-        blobs = blobs[:: max(1, len(blobs) // _REMOTE_SAMPLES)]
-    for blob in blobs:
-        size = blob.deflated_size or blob.size
-        digest.update(reader.files[blob.file].read(blob.start + size // 2, min(_SAMPLE_BYTES, size - size // 2)))
-    return digest.digest()
-
-
-def _require_same(fingerprints: list[bytes | None]) -> None:
-    if others := [rank for rank, value in enumerate(fingerprints) if value not in (None, fingerprints[0])]:
-        raise CheckpointError(
-            f"the readers do not see the same file: that of rank {format_list(others)} is different from rank 0's\n"
-            'Copy it to every host again, or use read_from="rank0".'
-        )

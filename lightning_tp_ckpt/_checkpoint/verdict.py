@@ -8,7 +8,8 @@ from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import log
 
 _QUANTIZER_KEYS = re.compile(
-    r"(^|\.)(qweight|qzeros|SCB|weight_scale(_inv)?|weight_packed|scale_weight|absmax|quant_state|_packed_params)(\.|$)"
+    r"(^|\.)(qweight|qzeros|SCB|weight_scale(_inv)?|weight_packed|scale_weight|absmax|quant_state|_packed_params"
+    r"|qscale_weight|weight_scale_2|weight_zero_point|(weight_)?g_idx|pre_quant_scale)(\.|$)|(_proj_|weight\.)blocks$"
 )
 _SIZE = r"torch\.Size\(\[(.*?)\]\)"
 _WRONG_SHAPE = re.compile(rf"size mismatch for (.+?): copying a param with shape {_SIZE} from .* is {_SIZE}\.")

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._deferred.sources import MAX_HEADER_BYTES
 from lightning_tp_ckpt._formats.files import File, open_file
+from lightning_tp_ckpt._formats.filesystems import retried
+from lightning_tp_ckpt._formats.rank_files import RankFiles
 from lightning_tp_ckpt._formats.reader import Reader
 
 HEAD_BYTES = 64
 
-_WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "module")
+WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "module")
 
 
 @dataclass
@@ -56,6 +58,17 @@ class Candidate:
     def of_file(self, file: File, number: int = -1) -> "Candidate":
         head = bytes(file.read(0, min(file.size, HEAD_BYTES)))
         return Candidate(self.reader, self.weights_only, self.verify, self.find_format, number, head)
+
+    def of_folder(self, path: str, chosen: str | None = None) -> "Candidate":
+        """Lists a folder on this candidate's `filesystem`."""
+        filesystem = self.filesystem
+        assert filesystem is not None
+        folder = Candidate(self.reader, self.weights_only, self.verify, self.find_format)
+        folder.filesystem, folder.path, folder.chosen = filesystem, path, chosen
+        for entry in sorted(retried(lambda: filesystem.ls(path, detail=True)), key=lambda entry: entry["name"]):
+            listed = folder.folders if entry["type"] == "directory" else folder.names
+            listed.append(posixpath.basename(entry["name"].rstrip("/")))
+        return folder
 
     def open(self, name: str) -> File:
         """A file of the folder, which the caller closes."""
@@ -106,11 +119,11 @@ class Format(Protocol):
 
 def weights_in(tree: Any) -> dict[str, Any] | None:
     """The state dict inside a checkpoint, or the checkpoint itself if it is one."""
-    if isinstance(tree, nn.Module):
+    if isinstance(tree, nn.Module | RankFiles):
         return tree.state_dict()
     if not isinstance(tree, Mapping):
         return None
-    for key in _WEIGHT_KEYS:
+    for key in WEIGHT_KEYS:
         if (inner := weights_in(tree.get(key))) is not None:
             return inner
     if any(isinstance(value, Tensor) for value in tree.values()) and all(isinstance(key, str) for key in tree):
@@ -127,7 +140,7 @@ def require_weights(tree: Any) -> dict[str, Any]:
         )
         raise CheckpointError(
             f"it holds no weights, only {found}\n"
-            f"Weights are looked for at the top level and under {format_list(_WEIGHT_KEYS)}."
+            f"Weights are looked for at the top level and under {format_list(WEIGHT_KEYS)}."
         )
     return weights
 

@@ -5,7 +5,15 @@ import posixpath
 import fsspec
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
-from lightning_tp_ckpt._formats import safetensors_file, sharded_folder, torch_index, torch_legacy, weights_folder
+from lightning_tp_ckpt._formats import (
+    deepspeed_folder,
+    per_rank_folder,
+    safetensors_file,
+    sharded_folder,
+    torch_index,
+    torch_legacy,
+    weights_folder,
+)
 from lightning_tp_ckpt._formats.candidate import Candidate, Format, Opened
 from lightning_tp_ckpt._formats.candidate import require_weights as require_weights
 from lightning_tp_ckpt._formats.candidate import weights_in as weights_in
@@ -24,7 +32,15 @@ from lightning_tp_ckpt._formats.unpickling import restricts_pickles
 from lightning_tp_ckpt._formats.weights_folder import CONFIG as CONFIG
 from lightning_tp_ckpt._formats.weights_folder import INDEX_SUFFIX, WEIGHT_SUFFIXES
 
-FORMATS: tuple[Format, ...] = (torch_index, torch_legacy, safetensors_file, sharded_folder, weights_folder)
+FORMATS: tuple[Format, ...] = (
+    torch_index,
+    torch_legacy,
+    safetensors_file,
+    sharded_folder,
+    deepspeed_folder,
+    per_rank_folder,
+    weights_folder,
+)
 """The first that recognises a file or a folder reads it."""
 
 
@@ -40,11 +56,8 @@ def open_checkpoint(location: Location, reader: Reader, weights_only: bool | Non
         return candidate.of_file(file, reader.add(file)).index()
 
     def of_folder(filesystem: fsspec.AbstractFileSystem, path: str, chosen: str | None = None) -> Opened:
-        candidate.filesystem, candidate.path, candidate.chosen = filesystem, path, chosen
-        for entry in sorted(retried(lambda: filesystem.ls(path, detail=True)), key=lambda entry: entry["name"]):
-            listed = candidate.folders if entry["type"] == "directory" else candidate.names
-            listed.append(posixpath.basename(entry["name"].rstrip("/")))
-        return candidate.index()
+        candidate.filesystem = filesystem
+        return candidate.of_folder(path, chosen).index()
 
     try:
         if not is_path(location):

@@ -1,4 +1,4 @@
-"""Indexes Lightning's sharded folder: torch's distributed checkpoint, with the rest in `meta.pt`."""
+"""Indexes a folder of torch's distributed checkpoint. Lightning's has the rest of its state in `meta.pt`."""
 
 import re
 from collections import OrderedDict
@@ -10,6 +10,7 @@ from lightning_tp_ckpt._deferred.sources import MAX_PICKLE_BYTES, ChunkedTensor,
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
 from lightning_tp_ckpt._formats import dcp_metadata
 from lightning_tp_ckpt._formats.candidate import Candidate, Opened
+from lightning_tp_ckpt._formats.dcp_layouts import in_usual_form
 from lightning_tp_ckpt._formats.dcp_metadata import METADATA, REST, Entry, Place
 from lightning_tp_ckpt._formats.files import Window
 from lightning_tp_ckpt._formats.reader import Reader
@@ -64,7 +65,7 @@ def index(folder: Candidate) -> Opened:
     if record.get("module_versions") is not None:
         tree["state_dict"] = OrderedDict(tree["state_dict"])
         tree["state_dict"]._metadata = record["module_versions"]
-    return Opened("sharded folder", tree, migrates=False)
+    return Opened("sharded folder", tree if "state_dict" in tree else in_usual_form(tree), migrates=False)
 
 
 def _tensor(name: str, entry: Entry, stored_at: Callable[[Place], object], reader: Reader, verify: bool) -> object:

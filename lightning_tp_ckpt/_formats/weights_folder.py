@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._formats.candidate import Candidate, Opened, require_weights, weights_in
+from lightning_tp_ckpt._formats.quantization_config import quantization_in
 from lightning_tp_ckpt._formats.safetensors_file import parse_json
 
 CONFIG = "config.json"
@@ -22,11 +23,15 @@ def recognises(candidate: Candidate) -> bool:
     return candidate.filesystem is not None
 
 
+def has_model_files(folder: Candidate) -> bool:
+    """Whether the folder has whole weights, which go before any per-rank files beside them."""
+    return folder.chosen is not None or any(n in _STANDARD_NAMES or n.endswith(".safetensors") for n in folder.names)
+
+
 def index(folder: Candidate) -> Opened:
     names = folder.names
     config = folder.read_member(CONFIG) if CONFIG in names else None
-    if config is not None and _is_quantized(config):
-        raise CheckpointError(f"its {CONFIG} says that the weights are quantized\nUse the unquantized model.")
+    quantization_in(config)  # refuses what cannot be undone
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and not name.startswith(("flax_", "tf_", "."))]
     chosen = folder.chosen or next((name for name in _STANDARD_NAMES if name in names), None)
     if chosen is None and len(indexes) > 1:
@@ -97,10 +102,3 @@ def _merged(folder: Candidate, parts: Mapping[str, dict[str, Any]]) -> dict[str,
             merged.setdefault(key, value)
             files.setdefault(key, name)
     return merged
-
-
-def _is_quantized(config: bytes) -> bool:
-    try:
-        return bool(parse_json(config, CONFIG).get("quantization_config"))
-    except CheckpointError:
-        return False  # the weights do not depend on it
