@@ -1,5 +1,7 @@
 """Fine-tunes a published transformers model under tensor parallelism. Only rank 0 downloads and reads its weights.
 
+It ends with a folder that is ready to publish, and generates from that.
+
 Needs the `transformers` extra. SmolLM2 has 3 key-value heads, so it shards by 3. Another model:
 
     python examples/finetune_hf.py --model distilbert/distilgpt2 --devices 2
@@ -10,7 +12,7 @@ import os
 
 import lightning as L
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from lightning_tp_ckpt import TensorParallelStrategy, save_checkpoint
 
@@ -36,7 +38,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
     parser.add_argument("--devices", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--export", help="a folder for the tuned model, which from_pretrained opens")
+    parser.add_argument("--export", default="tuned", help="the folder for the tuned model")
     options = parser.parse_args()
 
     trainer = L.Trainer(
@@ -53,8 +55,11 @@ def main() -> None:
     tokens = AutoTokenizer.from_pretrained(options.model)([TEXT] * options.steps, return_tensors="pt").input_ids
     weights = options.model if os.path.isdir(options.model) else f"hf://{options.model}"
     trainer.fit(module, torch.utils.data.DataLoader(tokens), ckpt_path=weights)
-    if options.export:
-        save_checkpoint(options.export, module, format="huggingface", prefix="model")
+    # The folder also gets the model's tokenizer, chat template and generation settings.
+    save_checkpoint(options.export, module, format="huggingface", prefix="model", assets=weights)
+    if trainer.is_global_zero:
+        generate = pipeline("text-generation", options.export, device="cpu")
+        print(generate("A tensor-parallel model", max_new_tokens=12, do_sample=False)[0]["generated_text"])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -15,20 +14,29 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.logs import in_units, progress_bar
-from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.memory import ByteBuffer, byte_view
 from lightning_tp_ckpt._base.names import as_prefix, unwrapped
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import dotted, tensors_in
 from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint.computed import Computed
+from lightning_tp_ckpt._checkpoint.export import cast_to, cut_prefix
+from lightning_tp_ckpt._checkpoint.export_folder import folder_contents
+from lightning_tp_ckpt._checkpoint.pairing import Side, pairings
 from lightning_tp_ckpt._checkpoint.save_session import SaveSession
-from lightning_tp_ckpt._deferred import sources
-from lightning_tp_ckpt._deferred.sources import TensorSource
+from lightning_tp_ckpt._deferred import operators, sources, views
+from lightning_tp_ckpt._deferred.sources import InMemoryTensor, PublishedTensor, TensorSource
 from lightning_tp_ckpt._deferred.tensor import source_of
-from lightning_tp_ckpt._formats.opening import open_checkpoint, require_weights, weights_in
+from lightning_tp_ckpt._formats.candidate import require_weights, weights_in
+from lightning_tp_ckpt._formats.opening import open_checkpoint
 from lightning_tp_ckpt._formats.reader import Reader
-from lightning_tp_ckpt._formats.weights_writer import cut_prefix
-from lightning_tp_ckpt._formats.writer import SHARD_BYTES, SaveRequest, WriteItem
+from lightning_tp_ckpt._formats.writer import SHARD_BYTES, FolderFiles, SaveRequest, WriteItem
 from lightning_tp_ckpt._formats.writers import FORMATS, format_for
+from lightning_tp_ckpt._sharding.boxes import Box
+
+_STEP_ELEMENTS = 2**20
+_DIFF_ELEMENTS = 2**17  # at a time; each is widened to 8 bytes several times
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 class _Checkpoint:
@@ -36,9 +44,17 @@ class _Checkpoint:
         self.reader = reader
         self.opened = open_checkpoint(location, reader, not trust, verify=True)
         self.tree = self.opened.tree
+        self._buffer = ByteBuffer(torch.empty(_STEP_ELEMENTS * torch.complex128.itemsize, dtype=torch.uint8))
+
+    def stream(self, source: TensorSource) -> Iterator[Tensor]:
+        """The tensor in row-major order. Each part overwrites the last, since fresh ones would fragment the heap."""
+        for box in Box.whole(source.shape).split(_STEP_ELEMENTS):
+            if box.numel:
+                self.reader.read([(source, box, part := self._buffer.tensor(0, box.size, source.dtype))])
+                yield part
 
     def source(self, tensor: Tensor) -> TensorSource:
-        return source_of(tensor) or self.reader.hold(tensor.to_dense())
+        return source_of(tensor) or InMemoryTensor(tensor.to_dense())
 
     def tensors(self, tree: object) -> dict[str, TensorSource]:
         return {unwrapped(dotted(path)): self.source(tensor) for path, tensor in tensors_in(tree)}
@@ -101,7 +117,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         blobs = sorted({part.blob for source in found for part in sources.stored_parts(source)}, key=lambda b: b[:2])
         with progress_bar("Verifying", sum(blob.size for blob in blobs), None) as bar:
             for blob in blobs:
-                for part in checkpoint.reader.stream(sources.FileTensor(blob, 0, (blob.size,), (1,), torch.uint8)):
+                for part in checkpoint.stream(sources.FileTensor(blob, 0, (blob.size,), (1,), torch.uint8)):
                     bar.update(part.nbytes)
         checkpoint.check()
     unchecked = any(blob.crc is None for blob in blobs)
@@ -112,33 +128,45 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 def _diff(arguments: argparse.Namespace) -> int:
     with _open(arguments.first, arguments) as first, _open(arguments.second, arguments) as second:
-        a, b = (_comparable(checkpoint, (first, second), arguments) for checkpoint in (first, second))
-        lines = [f"only in {arguments.first}: {key}" for key in a if key not in b]
-        lines += [f"only in {arguments.second}: {key}" for key in b if key not in a]
-        for key in (key for key in a if key in b):
-            if a[key].shape != b[key].shape:
-                lines.append(f"{key}: shapes {a[key].shape} and {b[key].shape}")
-                continue
-            pairs = zip(first.reader.stream(a[key]), second.reader.stream(b[key]), strict=True)
-            largest = max((_distance(x, y) for x, y in pairs), default=0.0)
-            if a[key].dtype != b[key].dtype:
-                lines.append(f"{key}: dtypes {_dtype(a[key])} and {_dtype(b[key])}, largest difference {largest:.3g}")
-            elif largest > arguments.atol:
-                lines.append(f"{key}: largest difference {largest:.3g}")
+        both = first, second
+        sides = [Side(c.tensors(require_weights(c.tree)), c.opened.config, c.reader.scope) for c in both]
+        states = [metadata.optimizer_states(c.tree) for c in both]
+        states = states if all(states) and not arguments.weights else [None, None]
+        more = [c.tensors({"optimizer_states": state}) for c, state in zip(both, states, strict=True)]
+        results = [
+            (list(_differences(a.tensors | more[0], b.tensors | more[1], both, arguments)), a, b)
+            for a, b in pairings(*sides)
+        ]
         first.check()
         second.check()
-    print("\n".join(lines) or f"no differences in {len(a)} tensors")
+    lines, a, b = min(results, key=lambda result: len(result[0]))
+    for name, side in ((arguments.first, a), (arguments.second, b)):
+        if side.prefix:
+            rest = f", and without its {side.left_out} other tensors" if side.left_out else ""
+            print(f"{name} is compared without the prefix {side.prefix!r}{rest}")
+    print("\n".join(lines) or f"no differences in {len(a.tensors) + len(more[0])} tensors")
     return 1 if lines else 0
 
 
-def _comparable(
-    checkpoint: _Checkpoint, both: Sequence[_Checkpoint], arguments: argparse.Namespace
-) -> dict[str, TensorSource]:
-    """The weights, and the optimizer state if both checkpoints have some."""
-    tensors = checkpoint.tensors(require_weights(checkpoint.tree))
-    if not arguments.weights and all(metadata.optimizer_states(other.tree) for other in both):
-        tensors |= checkpoint.tensors({"optimizer_states": metadata.optimizer_states(checkpoint.tree)})
-    return tensors
+def _differences(
+    a: Mapping[str, TensorSource],
+    b: Mapping[str, TensorSource],
+    both: Sequence[_Checkpoint],
+    arguments: argparse.Namespace,
+) -> Iterator[str]:
+    yield from (f"only in {arguments.first}: {key}" for key in a if key not in b)
+    yield from (f"only in {arguments.second}: {key}" for key in b if key not in a)
+    for key in (key for key in a if key in b):
+        if a[key].shape != b[key].shape:
+            yield f"{key}: shapes {a[key].shape} and {b[key].shape}"
+            continue
+        pairs = zip(both[0].stream(a[key]), both[1].stream(b[key]), strict=True)
+        parts = (zip(*(t.view(-1).split(_DIFF_ELEMENTS) for t in pair), strict=True) for pair in pairs)
+        largest = max((_distance(x, y) for part in parts for x, y in part), default=0.0)
+        if a[key].dtype != b[key].dtype:
+            yield f"{key}: dtypes {_dtype(a[key])} and {_dtype(b[key])}, largest difference {largest:.3g}"
+        elif largest > arguments.atol:
+            yield f"{key}: largest difference {largest:.3g}"
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
@@ -157,29 +185,45 @@ def _export(arguments: argparse.Namespace) -> int:
     format = FORMATS[arguments.format or format_for(arguments.target)]
     if not format.weights_only:
         raise CheckpointError(f"{arguments.target} names neither a .safetensors file nor a folder; pass --format")
+    if arguments.assets and not format.with_config:
+        raise CheckpointError(f"--assets needs a folder, and {arguments.target} is a file")
+    prefix, dtype = as_prefix(arguments.prefix), arguments.dtype and getattr(torch, arguments.dtype)
     with _open(arguments.source, arguments) as checkpoint:
-        weights = {unwrapped(key): value for key, value in require_weights(checkpoint.tree).items()}
-        config = arguments.config.read_bytes() if arguments.config else checkpoint.opened.config
 
-        def item_for(tensor: Tensor) -> WriteItem:
+        def item_for(tensor: Tensor, key: str = "") -> WriteItem:
             source = checkpoint.source(tensor)
-            return WriteItem(source, source.shape, source.dtype)
+            return WriteItem(source, source.shape, cast_to(key, source.dtype, dtype))
 
         def copy(advance: Callable[[int], object]) -> None:
             for item in writer.items:
-                for part in checkpoint.reader.stream(cast(TensorSource, item.name)):
+                for part in checkpoint.stream(_source_for(item)):
                     writer.write(byte_view(part))
                     advance(part.nbytes)
             checkpoint.check()
 
-        tree = {"state_dict": cut_prefix(weights, as_prefix(arguments.prefix))}
+        state = require_weights(checkpoint.tree).items()
+        weights = {unwrapped(key): item_for(value, key) if isinstance(value, Tensor) else value for key, value in state}
+        if format.with_config:
+            flags = {"prefix": prefix, "config": arguments.config, "assets": arguments.assets}
+            weights, files = folder_contents(checkpoint.opened, weights, **flags)
+        else:
+            weights, files = cut_prefix(weights, prefix, keep_rest=True), FolderFiles()
         session = SaveSession(arguments.target, Options(), alone=True)
         with session.control.together():
-            request = SaveRequest(arguments.target, tree, item_for, config, arguments.max_shard_bytes)
+            request = SaveRequest(arguments.target, {"state_dict": weights}, item_for, files, arguments.max_shard_bytes)
             session.writer = writer = format.make_writer(request)
             session.write_from(lambda advance: session.control.run_io(lambda: copy(advance)))
     print(f"{arguments.target}: {len(writer.items)} tensors, {in_units(writer.bytes_written)}")
     return 0
+
+
+def _source_for(item: WriteItem) -> TensorSource:
+    """The values of an item of `_export`, which is named by its source in the file or computed from such items."""
+    if not isinstance(name := item.name, Computed):
+        return operators.cast(cast(TensorSource, name), item.dtype)
+    return views.substituted(
+        name.source, lambda leaf: _source_for(name.inputs[leaf.number]) if isinstance(leaf, PublishedTensor) else leaf
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -205,8 +249,10 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", _export, "write the weights as safetensors or a Hugging Face folder", "source", "target")
     formats = [name for name, format in FORMATS.items() if format.weights_only]
     export.add_argument("--format", choices=formats, help="by default the suffix decides")
-    export.add_argument("--prefix", default="", help="cut this from the keys, such as model.")
-    export.add_argument("--config", type=Path, help="a config.json to put into the folder")
+    export.add_argument("--prefix", default="", help="cut this from the keys; for a folder, the config finds it")
+    export.add_argument("--config", help="a config.json, or a folder or hf:// URL with one; by default the source's")
+    export.add_argument("--assets", help="a folder or hf:// URL whose tokenizer and other files go into the folder")
+    export.add_argument("--dtype", choices=_DTYPES, help="cast the floating-point weights")
     export.add_argument("--max-shard-bytes", type=int, default=SHARD_BYTES, help="the size of the folder's shards")
     return parser
 

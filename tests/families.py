@@ -3,7 +3,6 @@
 test_families.py runs it, and docs/families.md has the commands and the results.
 """
 
-import os
 import re
 import sys
 import tempfile
@@ -16,12 +15,12 @@ import torch
 import transformers
 from models import trainer
 from ranks import logged, run
+from safetensors.torch import load_file
 from tiny_models import families, outputs_of, tiny_model
 
 from lightning_tp_ckpt import save_checkpoint
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
-PUBLISHED_LAYOUT = os.environ.get("PUBLISHED_LAYOUT") == "1"
 WORKS, FAILS, WRONG, UNTESTED = "works", "fails", "wrong", "not tested"
 _BATCH = 24  # families for each set of ranks
 
@@ -54,7 +53,7 @@ class Tuner(L.LightningModule):
 
 def _one_process(folder, family, changes):
     source = tiny_model(family, **changes)
-    source.save_pretrained(folder / "start", save_original_format=PUBLISHED_LAYOUT)
+    source.save_pretrained(folder / "start")
     truth = Tuner(type(source).from_pretrained(folder / "start"))
     before = {key: value.clone() for key, value in truth.model.state_dict().items()}
     optimizer = truth.configure_optimizers()
@@ -84,6 +83,11 @@ def _differs(actual, expected, scale):
     return actual.shape != expected.shape or not bool(((actual - expected).abs() <= scale / 100 + 1e-6).all())
 
 
+def _layout(folder):
+    files = [load_file(path) for path in folder.glob("*.safetensors")]
+    return {(key, tuple(value.shape)) for tensors in files for key, value in tensors.items()}
+
+
 def _judge(folder, truth, before):
     outputs, summary = torch.load(folder / "outputs.pt")
     share = f"{float(re.search(r'([0-9.]+)%', summary)[1]):.0f}%"
@@ -98,6 +102,8 @@ def _judge(folder, truth, before):
     changed = [key for key, value in exported.state_dict().items() if not torch.equal(value, ours[key])]
     if changed or any(report.values()):
         return Verdict(WRONG, share, f"the export is read back differently: {changed[:1] or report}")
+    if (ours := _layout(folder / "export")) != (theirs := _layout(folder / "start")):
+        return Verdict(FAILS, share, f"the export's layout is not save_pretrained's: {min(ours ^ theirs)}")
     gathered = re.findall(r"(\w+) gathers its activations, since (.*?)\.(?: |$)", summary)
     return Verdict(WORKS, share, "; ".join(dict.fromkeys(f"`{block}` gathers: {why}" for block, why in gathered)))
 

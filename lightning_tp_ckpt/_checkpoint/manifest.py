@@ -14,8 +14,10 @@ from lightning_tp_ckpt._base.memory import byte_view, identity
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
 from lightning_tp_ckpt._base.trees import Path, map_tensors, tensors_in
 from lightning_tp_ckpt._checkpoint import metadata, order
+from lightning_tp_ckpt._checkpoint.optimizer_shards import describe_shards
 from lightning_tp_ckpt._checkpoint.order import Groups
 from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._convert.transformers_files import MODELS_FIELD, describe_all
 from lightning_tp_ckpt._deferred.tensor import real
 from lightning_tp_ckpt._formats.writer import WriteItem
 from lightning_tp_ckpt._sharding.layout import local, locate, settled
@@ -95,8 +97,13 @@ class SaveManifest:
         self.tree[metadata.KEY] = metadata.new_metadata(
             **self.tree.get(metadata.KEY, {}) | {"optimizer_param_names": names}
         )
+        if control.rank == 0 and (described := describe_all(model)):
+            self.tree[metadata.KEY][MODELS_FIELD] = described
         stages = control.distinct((list(parameter_names(model)), groups))[0]
         staged = len(stages) > 1
+        states = () if staged else self.tree.get("optimizer_states") or ()
+        if any(shards := [describe_shards(model, *pair) for pair in zip(names, states, strict=False)]):
+            self.tree[metadata.KEY]["optimizer_shards"] = shards
         if staged and names:
             for state in self.tree["optimizer_states"]:
                 _require_joinable(state)

@@ -1,9 +1,13 @@
 """`save_checkpoint`: saving without a Trainer."""
 
+import os
+from collections import OrderedDict
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import lightning
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -13,14 +17,20 @@ from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration
 from lightning_tp_ckpt._checkpoint import metadata
 from lightning_tp_ckpt._checkpoint.arguments import unwrap
+from lightning_tp_ckpt._checkpoint.export import cast_to, cut_prefix, published
 from lightning_tp_ckpt._checkpoint.manifest import SaveManifest
+from lightning_tp_ckpt._checkpoint.model_keys import versions_of, with_versions
 from lightning_tp_ckpt._checkpoint.optimizers import group_names
 from lightning_tp_ckpt._checkpoint.save_session import SaveReport, SaveSession
 from lightning_tp_ckpt._convert import huggingface
-from lightning_tp_ckpt._formats.files import Location, label
-from lightning_tp_ckpt._formats.weights_writer import cut_prefix
-from lightning_tp_ckpt._formats.writer import SaveRequest, Writer
+from lightning_tp_ckpt._convert.transformers_files import MODELS_FIELD, describe, folder_files
+from lightning_tp_ckpt._deferred.tensor import is_dense_tensor
+from lightning_tp_ckpt._formats.files import Location, is_path, label
+from lightning_tp_ckpt._formats.writer import FolderFiles, SaveRequest, WriteItem, Writer
 from lightning_tp_ckpt._formats.writers import FORMATS, format_for
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class _HasState(Protocol):
@@ -36,6 +46,8 @@ def save_checkpoint(
     epoch: int | None = None,
     format: Literal["torch", "safetensors", "huggingface"] | None = None,
     prefix: str = "",
+    dtype: torch.dtype | None = None,
+    assets: str | os.PathLike[str] | None = None,
     buffer_bytes: int = BUFFER_BYTES,
     io_timeout: timedelta | float = IO_TIMEOUT,
 ) -> SaveReport:
@@ -43,7 +55,10 @@ def save_checkpoint(
 
     Every rank must call it. Only rank 0's `file` is used: a path, an fsspec URL or a binary file object. `prefix` is
     cut from the keys that start with it. Without `format`, `.safetensors` means safetensors, a path without a suffix
-    means a Hugging Face folder, and anything else a torch file.
+    means a Hugging Face folder, and anything else a torch file. `dtype` casts the floating-point weights.
+
+    If `prefix` leads to a transformers model, a Hugging Face folder gets that model alone, as `save_pretrained` writes
+    it. `assets` is the folder or `hf://` URL with its tokenizer and the like; by default, where the model came from.
 
     Raises:
         CheckpointError: on every rank, if the save fails. The path still loads a whole checkpoint, if it did.
@@ -53,27 +68,39 @@ def save_checkpoint(
     prefix = as_prefix(prefix)
     if format is not None and format not in tuple(FORMATS):
         raise ValueError(f"format must be one of {format_list(map(repr, FORMATS))}, not {format!r}")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    if assets is not None and not is_path(assets):
+        raise ValueError(f"assets must be a folder or a URL, not {assets!r}")
     optimizers = [] if optimizer is None else [optimizer]
     has_training_state = optimizer is not None or lr_scheduler is not None
 
     def make_writer() -> Writer:
-        _cut(manifest.tree, prefix)
-        config = _config(model, prefix) if chosen.with_config else None
-        return chosen.make_writer(SaveRequest(file, manifest.tree, manifest.item_for, config))  # type: ignore[arg-type]
+        exported = _transformers_model(model, prefix) if chosen.with_config else None
+        _prepare(manifest, prefix, dtype, exported)
+        description = None if exported is None else describe(exported, dtype)
+        files = (
+            session.control.run_io(lambda: folder_files(description, assets)) if chosen.with_config else FolderFiles()
+        )
+        return chosen.make_writer(SaveRequest(file, manifest.tree, manifest.item_for, files))  # type: ignore[arg-type]
 
     session = SaveSession(label(file), options)
     with session.control.together():
-        name, has_training_state = session.assemble(
-            (format or format_for(file, has_training_state), has_training_state)
+        name, has_training_state, has_assets = session.assemble(
+            (format or format_for(file, has_training_state), has_training_state, assets is not None)
         )
-        chosen = FORMATS[name]
-        if fits := not (chosen.weights_only and has_training_state):
+        chosen, mistake = FORMATS[name], None
+        if chosen.weights_only and has_training_state:
+            mistake = f'the {name} format holds weights alone; pass no optimizer or scheduler, or format="torch"'
+        elif has_assets and not chosen.with_config:
+            mistake = f'the {name} format holds no assets; pass format="huggingface"'
+        else:
             checkpoint = _checkpoint(model, optimizers, lr_scheduler, epoch)
             manifest = SaveManifest(session.control, checkpoint, model, group_names(model, optimizers))
             session.plan(make_writer, manifest.tensors)
             session.write()
-    if not fits:  # raised only now, since the format may be rank 0's choice
-        raise ValueError(f'the {name} format holds weights alone; pass no optimizer or scheduler, or format="torch"')
+    if mistake:  # raised only now, since the format may be rank 0's choice
+        raise ValueError(mistake)
     return session.report()
 
 
@@ -90,19 +117,36 @@ def _checkpoint(
     return checkpoint
 
 
-def _cut(tree: dict[str, Any], prefix: str) -> None:
-    if prefix:
-        tree["state_dict"] = cut_prefix(tree["state_dict"], prefix)
-        names = tree[metadata.KEY]["optimizer_param_names"]
-        names[:] = [[name.removeprefix(prefix) for name in optimizer] for optimizer in names]
+def _prepare(
+    manifest: SaveManifest, prefix: str, dtype: torch.dtype | None, exported: "PreTrainedModel | None"
+) -> None:
+    """Replaces the manifest's weights with those that the file is to hold."""
+    if not prefix and dtype is None and exported is None:
+        return
+    state, ours = manifest.tree["state_dict"], manifest.tree[metadata.KEY]
+    weights = cut_prefix(state, prefix, keep_rest=exported is None)
+    for key, value in weights.items():
+        if exported is not None or (dtype is not None and not key.endswith("_extra_state")):
+            item = manifest.item_for(value) if is_dense_tensor(value) else value
+            if isinstance(item, WriteItem):
+                weights[key] = replace(item, dtype=cast_to(key, item.dtype, dtype))
+    versions = dict(versions_of(state))
+    inside = [path for path in versions if f"{path}.".startswith(prefix)] if prefix else []
+    moved = {path[len(prefix) :]: versions.pop(path) for path in inside}
+    weights = weights if exported is None else published(exported, weights)
+    manifest.tree["state_dict"] = with_versions(weights, OrderedDict(versions | moved))
+    names = ours["optimizer_param_names"]
+    names[:] = [[name.removeprefix(prefix) for name in optimizer] for optimizer in names]
+    for shards in ours.get("optimizer_shards", ()):
+        shards.update({path: (like[0].removeprefix(prefix), like[1]) for path, like in shards.items() if like})
+    if MODELS_FIELD in ours:
+        ours[MODELS_FIELD] = {key.removeprefix(prefix): value for key, value in ours[MODELS_FIELD].items()}
 
 
-def _config(model: nn.Module, prefix: str) -> bytes | None:
-    """The config of the transformers model whose keys are at the top level once `prefix` is cut."""
-    models = huggingface.models_in(model)
-    if prefix in models:
-        return huggingface.config_json(models[prefix])
-    if len(models) == 1 and not prefix:
-        inner = next(iter(models))
-        log.warning(f"from_pretrained will not open this export: its keys start with {inner!r}. Pass that as prefix.")
-    return None
+def _transformers_model(model: nn.Module, prefix: str) -> "PreTrainedModel | None":
+    """The transformers model whose keys are at the top level once `prefix` is cut."""
+    found = huggingface.model_at(model, prefix)
+    if found is None and (inner := [key for key in huggingface.models_in(model) if key.startswith(prefix)]):
+        starts = format_list(map(repr, inner), separator=" or ")
+        log.warning(f"from_pretrained will not open this export: its keys start with {starts}. Pass that as prefix.")
+    return found

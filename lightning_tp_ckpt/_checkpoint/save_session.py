@@ -1,6 +1,7 @@
 """One save, from the ranks' meeting to the commit. Every way to save goes through it."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from lightning_tp_ckpt._base.logs import at_rate, log, progress_bar
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._base.workers import StorageStalled, run_watched
+from lightning_tp_ckpt._checkpoint.computed import Assembler, Fetch, cropped
 from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout
 from lightning_tp_ckpt._comm.planner import Job, Planner
 from lightning_tp_ckpt._comm.sharding_table import ShardingTable
@@ -55,6 +57,7 @@ class SaveSession:
         self.writer: Writer | None = None
         self._started = time.perf_counter()
         self._written = 0
+        self._assembler: Assembler | None = None
         self._snapshot: Snapshot | None = None
 
     def assemble(self, setting: T, node: Hashable = None) -> T:
@@ -75,11 +78,13 @@ class SaveSession:
         """
         control = self.control
 
-        def begin() -> Sequence[WriteItem]:
+        def begin() -> Sequence[Fetch]:
             self.writer = make_writer()
-            return self.writer.items
+            self._assembler = Assembler(self.writer.items, self.writer.write)
+            return self._assembler.fetches
 
-        items = [item for item in control.from_root(begin) if item.nbytes]
+        fetches = control.from_root(begin)
+        items = [fetch.item for fetch in fetches]
         table = ShardingTable.collect(
             control, {item.name: tensors[item.name] for item in items if item.name in tensors}
         )
@@ -87,11 +92,12 @@ class SaveSession:
         device = wire_device(on_gpu, tensors.values()) if pool is None else CPU
         tuning = tune(self.options.buffer_bytes, distant=False, device=device, ordered=True, loading=False)
         jobs, everyone = [], range(control.size)
-        for item in items:
+        crop = functools.cache(cropped)  # the planner makes one program for jobs that share a map
+        for item, box in fetches:
             whole = [s for s in table.shard_maps(item.name, everyone) if s.shape == item.shape and s.complete]
             if not whole:
                 raise not_held(item)
-            jobs.append(Job(whole[0], item.dtype.itemsize))
+            jobs.append(Job(whole[0] if box is None else crop(whole[0], box), item.dtype.itemsize))
         buckets = Planner(control.rank, 0, control.hosts, tuning.bucket_bytes, gathering=True).plan(jobs)
         shares: list[Tensor | None] = [None] * len(jobs)
         for indices, program in buckets:
@@ -108,7 +114,7 @@ class SaveSession:
         self._transfer = Gather(
             *(self.control, everyone, buckets, shares, [item.dtype for item in items], device, tuning),
             group=None if pool is None else self.control.group,
-            write=self.writer.write if self.writer else lambda _: None,
+            write=self._assembler.write if self._assembler else lambda _: None,
         )
 
     def write(self, first: Callable[[], None] = lambda: None) -> None:
@@ -122,6 +128,8 @@ class SaveSession:
             transfer.prepare([])
             self.control.agree()
             transfer.run(advance)
+            if self._assembler is not None:
+                self.control.run_io(self._assembler.advance)
 
         try:
             self.write_from(gather)

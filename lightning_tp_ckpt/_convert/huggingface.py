@@ -1,6 +1,5 @@
 """What the transformers models inside a module say about themselves. transformers is never imported for it."""
 
-import copy
 import re
 import sys
 from typing import TYPE_CHECKING, TypeGuard, TypeVar
@@ -37,6 +36,12 @@ def models_in(root: nn.Module) -> dict[str, "PreTrainedModel"]:
     return found
 
 
+def model_at(root: nn.Module, prefix: str) -> "PreTrainedModel | None":
+    """The transformers model whose keys start with the prefix. It may be part of another."""
+    plain, wanted = PlainNames(root), prefix.removesuffix(".")
+    return next((module for name, module in root.named_modules() if is_model(module) and plain(name) == wanted), None)
+
+
 class Ignorable:
     """The keys that a file may lack, or hold in excess, as the models themselves declare."""
 
@@ -61,11 +66,3 @@ class Ignorable:
 
 def _matches(key: str, patterns: list[tuple[str, str]]) -> bool:
     return any(key.startswith(prefix) and re.search(pattern, key[len(prefix) :]) for prefix, pattern in patterns)
-
-
-def config_json(model: "PreTrainedModel") -> bytes:
-    """The `config.json` that `save_pretrained` would write."""
-    config = copy.deepcopy(model.config)
-    config.architectures = [own_class(model).__name__]
-    config.dtype = model.dtype
-    return config.to_json_string().encode()

@@ -4,10 +4,10 @@ The `safetensors` library writes only from whole tensors in memory, so it cannot
 """
 
 import json
+import posixpath
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -19,23 +19,11 @@ from lightning_tp_ckpt._formats.dcp_metadata import METADATA
 from lightning_tp_ckpt._formats.outputs import Output, open_output, open_path, resolve_target
 from lightning_tp_ckpt._formats.writer import SaveRequest, WriteItem, Writer
 
-T = TypeVar("T")
-
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"  # readers prefer it to an index
 _SHARD = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
-
-
-def cut_prefix(weights: Mapping[str, T], prefix: str) -> dict[str, T]:
-    """Keys without the prefix stay as they are."""
-    if prefix and not any(key.startswith(prefix) for key in weights):
-        raise CheckpointError(f"no key starts with the prefix {prefix!r}: the keys are {format_list(weights, 3)}")
-    cut = {key.removeprefix(prefix): value for key, value in weights.items()}
-    if len(cut) != len(weights):
-        raise CheckpointError(f"cutting the prefix {prefix!r} would give two tensors the same name")
-    return cut
 
 
 class SafetensorsWriter(Writer):
@@ -103,10 +91,19 @@ class FolderWriter(SafetensorsWriter):
         if METADATA in self._earlier:
             raise CheckpointError("the path is a sharded folder, which would hide the export\nGive another path.")
         filesystem.makedirs(folder, exist_ok=True)
+        given, defaults = self._request.folder_files.given, self._request.folder_files.defaults
+        for inner in {posixpath.dirname(name) for name in (*given, *defaults)} - {""}:
+            filesystem.makedirs(f"{folder}/{inner}", exist_ok=True)
+            self._earlier.update(f"{inner}/{name}" for name in fs.listing(filesystem, f"{folder}/{inner}"))
         for name in self._earlier:
-            if (target := commit.target_of(name)) and (_SHARD.fullmatch(target) or target in (_CONFIG, _INDEX)):
+            target = commit.target_of(name)
+            if target and (_SHARD.fullmatch(target) or target in (_CONFIG, _INDEX, *given, *defaults)):
                 fs.remove(filesystem, f"{folder}/{name}")
-        self._earlier_config = fs.read_small(filesystem, f"{folder}/{_CONFIG}") if _CONFIG in self._earlier else None
+        self._replaced = {
+            name: fs.read_small(filesystem, f"{folder}/{name}") for name in given if name in self._earlier
+        }
+        self._small = {name: data for name, data in defaults.items() if name not in self._earlier}
+        self._small |= {name: data for name, data in given.items() if data != self._replaced.get(name)}
         count = len(self._shards)
         for tag in ("", f"-{secrets.token_hex(4)}"):
             self._names = {
@@ -127,8 +124,8 @@ class FolderWriter(SafetensorsWriter):
         self._outputs[-1].write(data)
 
     def _end(self) -> None:
-        if (config := self._request.config) is not None and config != self._earlier_config:
-            self._next_file(_CONFIG, config)
+        for name in sorted(self._small, key=lambda name: name == _CONFIG):
+            self._next_file(name, self._small[name])
         places = {self._keys[item]: self._names[first] for first, items in self._shards.items() for item in items}
         index = {"metadata": {"total_size": sum(self._sizes)}, "weight_map": places}
         self._next_file(_INDEX, _within_limits(json.dumps(index, indent=2).encode(), len(places)))
@@ -155,9 +152,9 @@ class FolderWriter(SafetensorsWriter):
         """Undoes the commits of some files, which have not switched the weights, and raises."""
         try:
             for name in reversed(names):
-                if name == _CONFIG and self._earlier_config is not None:
+                if name in self._replaced:
                     self._outputs.append(output := open_path(self._filesystem, f"{self._folder}/{name}", 0))
-                    output.write(self._earlier_config)
+                    output.write(self._replaced[name])
                     output.finish()
                     output.commit()
                 elif name not in self._earlier:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,13 +32,21 @@ ItemFor = Callable[[Tensor], WriteItem]
 
 
 @dataclass(frozen=True)
+class FolderFiles:
+    """The small files that go beside a folder's weights, by name. `defaults` replace no file that is there."""
+
+    given: Mapping[str, bytes] = field(default_factory=dict)
+    defaults: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class SaveRequest:
     """What to write. `checkpoint` has Lightning's keys, and `item_for` names a tensor in it without reading it."""
 
     location: Location
     checkpoint: Mapping[str, Any]
     item_for: ItemFor
-    config: bytes | None = None
+    folder_files: FolderFiles = field(default_factory=FolderFiles)
     shard_bytes: int = SHARD_BYTES
 
 
