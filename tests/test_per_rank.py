@@ -121,12 +121,21 @@ def test_meta_files_are_whole_for_the_model_the_function_and_the_command_line(wa
     assert command(["verify", folder]) == command(["inspect", folder]) == 0
 
 
+def test_metas_fused_layers():
+    cuts = {"attention.wqkv.weight": ((16, D), 0, (8, 4, 4)), "attention.wo.weight": ((D, D), 1)}
+    cuts |= {"feed_forward.mlp.fc1_weight": ((12, D), 0, (6, 6)), "feed_forward.mlp.fc2_weight": ((D, 6), 1)}
+    cuts = {f"layers.0.{key}": cut for key, cut in cuts.items()}
+    assert_loads(folder := write_meta(shards_of(state := whole(cuts), cuts, 2)), state)
+    assert_exports(folder, state)
+
+
 def test_key_value_heads_that_several_ranks_hold():
     state = whole(LLAMA)
     shards = shards_of(state, LLAMA, 4)
     for rank, shard in enumerate(shards):
         shard |= {key: state[key].chunk(2)[rank // 2] for key in state if ".wk." in key or ".wv." in key}
     assert_loads(write_meta(shards), state)
+    assert command(["export", "meta", "out.safetensors"]) == 1  # nothing says that they are copies
     assert_exports(write_meta(shards, n_kv_heads=2), state)
 
 
@@ -231,6 +240,7 @@ def test_any_degree_with_fused_weights_that_follow_the_plan(world):
             if torch.distributed.get_rank() == 0:
                 assert_same(dict(torch.load("whole.pt")["state_dict"]), state)
         assert "blocks.0.norm.bias" in failure(load_checkpoint, drifted, model)
+        assert "only weights" in failure(load_checkpoint, fused, model, optimizer=torch.optim.SGD(model.parameters()))
         for strategy, path in (({"initial_weights": plain}, None), ({}, plain)):
             fit(model := Net(hidden=24), {"tp_plan": PLAN} | strategy, path, max_steps=0)
             assert_same(weights(model), state)

@@ -105,6 +105,9 @@ def test_what_cannot_be_undone_is_refused(strict):
         with pytest.raises(CheckpointError, match=cause):
             load_checkpoint(write(state, config), model := holder((192, 192)), strict, function)
         assert not model.a.weight.any()
+    Path("folder/config.json").write_text('{"quantization_config": {"quant_method": "fp8",}}')
+    with pytest.raises(CheckpointError, match="config.json is damaged"):
+        load_checkpoint("folder", model, strict)
 
 
 def test_models_and_functions_that_handle_the_scales_get_them_as_they_are():
@@ -167,6 +170,12 @@ def test_gpt_oss_in_mxfp4():
         expected[key] = convert_moe_packed_tensors(*packed)
     load_checkpoint(write(state, {"quant_method": "mxfp4"}), model)
     assert_same(model.state_dict(), expected)
+
+
+def test_gpt_oss_under_its_own_names():
+    blocks, scales = mxfp4(2, 3, 2)
+    load_checkpoint(write({"a.weight.blocks": blocks, "a.weight.scales": scales}), model := holder((2, 3, 64)))
+    assert_same(model.a.weight.data, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT)
 
 
 def test_sharded_models_and_the_strategy():

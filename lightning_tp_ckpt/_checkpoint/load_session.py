@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import at_rate, in_units, log
 from lightning_tp_ckpt._base.memory import allocate, without_collection
 from lightning_tp_ckpt._base.options import Options
@@ -204,6 +205,8 @@ class LoadSession:
 
     def record_optimizers(self, checkpoint: object, model: nn.Module, optimizers: Sequence[Optimizer]) -> OptimizerLoad:
         """`checkpoint` counts on rank 0."""
+        if isinstance(checkpoint, RankFiles):
+            raise CheckpointError("only weights can be taken from per-rank files\nLoad them without an optimizer.")
         by_name = "optimizer_states_by_name" in metadata.metadata_of(checkpoint)
         saved = (metadata.optimizer_states(checkpoint) or [None])[0]
         facts = by_name, self._gathered, isinstance(saved, UngroupedState)

@@ -44,9 +44,13 @@ def dequantized(
         """A model with FP8 weights may get this one under another name."""
         return bool(narrow) and (not in_model(key) or not narrow.isdisjoint(in_model(key)))
 
+    def holds_scale(key: str, scale: str) -> bool:
+        modules = tuple(name.removesuffix(_last(name)) for name in in_model(key))
+        return any(name.startswith(modules) for name in in_model(scale))
+
     result = dict(state)
     for key, scale in pairs.items():
-        if not in_model(scale) and not stays(key):
+        if not holds_scale(key, scale) and not stays(key):
             result[key] = _from_fp8(key, state[key], result.pop(scale), config or Quantization())  # type: ignore[arg-type]
     for key, (blocks, scales) in packed.items():
         if not in_model(blocks):

@@ -16,7 +16,9 @@ def quantization_in(config: bytes | None) -> Quantization | None:
     try:
         settings = parse_json(config or b"{}", "config.json")
     except CheckpointError:
-        return None  # the weights do not depend on it, and their own keys still give a quantization away
+        if b"quantization_config" in (config or b""):
+            raise
+        return None  # the weights do not depend on it
     parts = [part for part in (settings, settings.get("text_config")) if isinstance(part, dict)]
     if not (found := next(filter(None, (part.get("quantization_config") for part in parts)), None)):
         return None

@@ -59,6 +59,13 @@ class Shards:
         shared = (cut._replace(copies=n) for cut in self.cuts() for n in range(2, count) if count % n == 0)
         return next((cut for cut in shared if self.shape_after(cut) == shape and not self._differing(cut.copies)), None)
 
+    def cut_without_model(self) -> SavedCut | None:
+        """The maker's cut, unless equal slices of a matrix cast doubt on it; or else a replica, if all are equal."""
+        if (cut := self.usual_cut) is None:
+            return SavedCut() if self.are_equal else None
+        first, *others = self.tensors[:: cut.copies]
+        return None if others and first.ndim > 1 and self.same(first, others[0]) else cut
+
     def _differing(self, copies: int) -> str:
         for rank, tensor in enumerate(self.tensors):
             if (first := rank - rank % copies) != rank and not self.same(self.tensors[first], tensor):
@@ -103,10 +110,10 @@ class RankFiles:
         state = {key: value for key, value in self.entries.items() if key not in self.optional}
         for key, shards in state.items():
             if isinstance(shards, Shards):
-                if (cut := shards.usual_cut) is None and not shards.are_equal:
+                if (cut := shards.cut_without_model()) is None:
                     raise CheckpointError(
                         f"{shards}, and only a model can tell along which dim it was cut\n"
                         "Load the folder with load_checkpoint, and save it with save_checkpoint."
                     )
-                state[key] = shards.joined(cut or SavedCut())
+                state[key] = shards.joined(cut)
         return state
