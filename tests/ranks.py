@@ -45,6 +45,8 @@ def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
         outcome = pickle.dumps((True, None if isinstance(result, Trainer) else result))
     except BaseException:
         outcome = pickle.dumps((False, traceback.format_exc()))
+    if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
+        measuring.save()  # this process will be killed
     Path(f"{scratch}/{rank}.part").write_bytes(outcome)
     os.rename(f"{scratch}/{rank}.part", f"{scratch}/{rank}.out")
     sys.stdout.flush()

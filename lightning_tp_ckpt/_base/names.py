@@ -10,6 +10,17 @@ def unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS) if "_mod" in key else key
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Each module once, in no promised order. Several times as fast as `model.modules()` on a deep model."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 class PlainNames:
     """Turns a model's keys into those of the same model without wrappers.
 
@@ -18,7 +29,9 @@ class PlainNames:
 
     def __init__(self, model: nn.Module) -> None:
         kinds = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-        wrappers = [unwrapped(name) for name, module in model.named_modules() if isinstance(module, kinds)]
+        # Most models have none, and a walk that builds no names finds that out sooner.
+        named = model.named_modules() if any(isinstance(module, kinds) for module in all_modules(model)) else ()
+        wrappers = [unwrapped(name) for name, module in named if isinstance(module, kinds)]
         self._outer = [f"{name}." if name else "" for name in reversed(wrappers)]
 
     def __call__(self, key: str) -> str:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, ReadFrom, as_duration
 from lightning_tp_ckpt._checkpoint import metadata
@@ -74,7 +75,11 @@ def load_checkpoint(
             lr_scheduler.load_state_dict(schedule)
         return epoch
 
-    with contextlib.closing(LoadSession(label(file), options, weights_only)) as session, session.together():
+    with (
+        contextlib.closing(LoadSession(label(file), options, weights_only)) as session,
+        without_collection(),
+        session.together(),
+    ):
         epoch = load()  # a function of its own, so that its deferred tensors are gone when it returns
         session.finish()
     found = session.findings

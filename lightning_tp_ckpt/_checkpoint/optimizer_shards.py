@@ -91,6 +91,8 @@ class StateAllocator:
             return self._tensor(node, path, owner)
         if node is None or isinstance(node, str | int | float):
             return node
+        if owner is not None and type(node) is dict:
+            return {key: self.placed(child, (*path, key), owner) for key, child in node.items()}
         among = among or self._parameters
         if type(node) in (list, tuple) or isinstance(node, dict):
             owners = self._owners(node, among) if owner is None else {}

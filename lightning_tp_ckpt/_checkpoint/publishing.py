@@ -79,10 +79,12 @@ class Publisher:
 
     def _pack(self, tree: object, bulk: Collection[int]) -> tuple[bytes, list[_Token]]:
         def picked(tensor: Tensor) -> Tensor | None:
+            if type(tensor) is DeferredTensor:
+                return tensor
             if isinstance(tensor, DTensor):
                 raise CheckpointError("a DTensor was put where only whole tensors can be loaded")
             ordinary = type(tensor) in (Tensor, nn.Parameter) and is_dense_tensor(tensor) and not tensor.is_meta
-            return tensor if ordinary or isinstance(tensor, DeferredTensor) else None
+            return tensor if ordinary else None
 
         frame, tensors = freeze(tree, picked)
         small = _small({number: tensor for number, tensor in enumerate(tensors) if _may_travel(tensor, bulk)})
@@ -91,7 +93,7 @@ class Publisher:
         numbered: dict[Hashable, tuple[TensorSource, int]] = {}
         tokens = []
         for number, tensor in enumerate(tensors):
-            trainable = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
+            trainable = tensor.requires_grad if type(tensor) is nn.Parameter or "_is_param" in vars(tensor) else None
             if number in inline:
                 tokens.append(_Token(InMemoryTensor(inline[number]), -1, None, trainable))
                 continue
@@ -141,11 +143,12 @@ def _source(tensor: Tensor) -> TensorSource:
 
 def _as_view(tensor: Tensor) -> tuple[Hashable, TensorSource, tuple[Shape, Shape, int] | None]:
     """A key that aliases share, the source of their storage, and the tensor's place there unless it is all of it."""
-    if not isinstance(tensor, DeferredTensor) or not tensor.is_plain_view():
+    whole = isinstance(tensor, DeferredTensor) and tensor.is_whole()
+    if not isinstance(tensor, DeferredTensor) or not (whole or tensor.is_plain_view()):
         return id(tensor), _source(tensor), None
     storage = tensor.deferred
     source = storage.source if storage.values is None else InMemoryTensor(storage.values)
-    return id(storage), source, None if tensor.is_whole() else tensor.geometry()
+    return id(storage), source, None if whole else tensor.geometry()
 
 
 def uses_model(source: TensorSource) -> bool:

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import _IncompatibleKeys as IncompatibleKeys
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from lightning_tp_ckpt._base.names import all_modules
 from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
 
@@ -49,7 +50,7 @@ class Recording:
     def __init__(self, model: nn.Module, scope: DeferredScope, device: torch.device) -> None:
         """`device` is where tensors that are on the meta device will be."""
         self._model, self._scope, self._device = model, scope, device
-        self._modules = list(model.modules())
+        self._modules = all_modules(model)
         self.customised = any(map(has_load_code, self._modules))
         self._attributes = [_Attributes(module) for module in self._modules] if self.customised else []
         self._before: dict[tuple[int, str], Tensor] = {}
@@ -124,7 +125,7 @@ class Recording:
             yield
         finally:
             modules = (
-                list(dict.fromkeys([*self._modules, *self._model.modules()])) if self.customised else self._modules
+                list(dict.fromkeys([*self._modules, *all_modules(self._model)])) if self.customised else self._modules
             )
             for table in _tables(modules):
                 for name, after in table.items():

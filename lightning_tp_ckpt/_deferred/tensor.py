@@ -56,6 +56,8 @@ class DeferredTensor(Tensor):
     """Acts as an ordinary tensor. Most operators give another deferred one, and the rest evaluate their arguments."""
 
     deferred: DeferredStorage
+    _whole_shape: Shape | None
+    """The shape of its storage's source, if it was made as all of that. It spares `is_whole` several calls."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -75,9 +77,9 @@ class DeferredTensor(Tensor):
         dtype: torch.dtype,
         device: torch.device = CPU,
     ) -> "DeferredTensor":
-        """A view of a storage."""
+        """A view of a storage. Without `stride` it is all of the storage's source."""
         self = Tensor._make_wrapper_subclass(DeferredTensor, shape, stride, offset or None, dtype=dtype, device=device)
-        self.deferred = storage
+        self.deferred, self._whole_shape = storage, storage.source.shape if stride is None else None
         storage.scope.living[id(self)] = self
         return self
 
@@ -109,7 +111,10 @@ class DeferredTensor(Tensor):
 
     def is_whole(self) -> bool:
         """Whether the tensor is exactly its storage's source."""
-        shaped = self.shape == self.deferred.source.shape and self.is_contiguous() and not self.storage_offset()
+        source = self.deferred.source
+        if self._whole_shape is source.shape and self.dtype is source.dtype:
+            return True
+        shaped = self.shape == source.shape and self.is_contiguous() and not self.storage_offset()
         return shaped and self.is_plain_view()
 
     def real_view(self) -> Tensor:
@@ -133,7 +138,9 @@ class DeferredTensor(Tensor):
         """Turns this very object into `ordinary`, so that whoever has kept it keeps an ordinary tensor."""
         self.deferred.scope.living.pop(id(self), None)
         new = nn.Parameter(ordinary, self.requires_grad) if isinstance(self, nn.Parameter) else ordinary
-        vars(new).update({key: value for key, value in vars(self).items() if key not in ("deferred", "_is_param")})
+        vars(new).update(
+            {key: value for key, value in vars(self).items() if key not in ("deferred", "_whole_shape", "_is_param")}
+        )
         try:
             torch.utils.swap_tensors(self, new)
         except RuntimeError:  # refused while it is referred to weakly or from C++; it then goes on forwarding
@@ -152,7 +159,7 @@ class DeferredTensor(Tensor):
             storage.values, storage.edited = flat, True
         place = other.shape, other.stride(), int(other.storage_offset())
         Tensor.data.__set__(self, self.over(storage, *place, other.dtype, other.device))  # type: ignore[attr-defined]
-        self.deferred = storage
+        self.deferred, self._whole_shape = storage, None
 
     def _on(self, memory: torch.UntypedStorage) -> Tensor:
         shape, stride, offset = self.geometry()

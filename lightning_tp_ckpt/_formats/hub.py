@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.workers import current_progress
@@ -22,8 +23,10 @@ def download(location: str) -> str:
         from huggingface_hub.utils.tqdm import tqdm
     except ImportError as error:
         raise CheckpointError("hf:// needs the huggingface_hub package\nRun pip install -U huggingface_hub.") from error
+    # The Hub still serves a few old models under a name without an owner, which its parser refuses.
+    bare = re.fullmatch(r"hf://([^/@]+)(@.*)?/*", location)
     try:
-        uri = parse_hf_uri(location)
+        uri = parse_hf_uri(f"hf://{bare[1]}/{bare[1]}{bare[2] or ''}" if bare else location)
     except ValueError as error:
         raise CheckpointError(f"it is not of the form hf://org/name[@revision][/path]\n{error}") from error
     progress = current_progress()
@@ -39,7 +42,7 @@ def download(location: str) -> str:
     def fetch(patterns: tuple[str, ...]) -> str:
         progress.note(_SECONDS_BETWEEN_REPORTS)
         return snapshot_download(
-            uri.id,
+            bare[1] if bare else uri.id,
             repo_type=uri.type,
             revision=uri.revision,
             allow_patterns=[base + pattern for pattern in (*patterns, "config.json")] + ([inner] if inner else []),

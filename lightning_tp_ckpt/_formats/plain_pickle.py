@@ -9,7 +9,7 @@ import io
 import pickletools
 from collections import OrderedDict
 from collections.abc import Callable
-from pickle import Unpickler, UnpicklingError
+from pickle import BINUNICODE, LONG_BINPUT, STOP, Unpickler, UnpicklingError
 from typing import Any
 
 import torch
@@ -17,11 +17,16 @@ import torch
 MakeTensor = Callable[[Any, int, Any, Any], Any]
 """Takes torch's reference to a storage, with a dtype for its type, then the offset, the shape and the stride."""
 
-_OPCODES = frozenset(
-    """PROTO STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 BINFLOAT BINUNICODE
-    EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEM SETITEMS
-    BINGET LONG_BINGET BINPUT LONG_BINPUT GLOBAL REDUCE BUILD BINPERSID""".split()  # noqa: SIM905
-)
+_ALLOWED = """
+    PROTO STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 BINFLOAT BINUNICODE EMPTY_TUPLE TUPLE TUPLE1 TUPLE2
+    TUPLE3 EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEM SETITEMS BINGET LONG_BINGET BINPUT LONG_BINPUT GLOBAL REDUCE
+    BUILD BINPERSID"""
+# The bytes that each allowed opcode takes with its argument, or 0 if that varies.
+_WIDTHS = {
+    ord(opcode.code): 1 if opcode.arg is None else 1 + opcode.arg.n if opcode.arg.n > 0 else 0
+    for opcode in pickletools.opcodes
+    if opcode.name in _ALLOWED.split()
+}
 _DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items() if name[0] != "Q"}
 
 
@@ -64,14 +69,29 @@ class _Unpickler(Unpickler):
         return self._make_tensor(*arguments)
 
 
+def _has_plain_opcodes(data: bytes) -> bool:
+    """Steps over the arguments, which `pickletools.genops` takes four times as long to decode."""
+    at, stop, text, store = 0, STOP[0], BINUNICODE[0], LONG_BINPUT[0]
+    while (code := data[at]) != stop:
+        if code not in _WIDTHS:
+            return False
+        if code == store and int.from_bytes(data[at + 1 : at + 5], "little") > at:
+            return False  # the C unpickler would allocate its memo up to that index
+        if width := _WIDTHS[code]:
+            at += width
+        elif code == text:
+            at += 5 + int.from_bytes(data[at + 1 : at + 5], "little")
+        else:  # GLOBAL, with a line each for the module and the name
+            at = data.index(b"\n", data.index(b"\n", at) + 1) + 1
+    return True
+
+
 def is_plain(data: bytes) -> bool:
     """A trial with sealed stand-ins, which fails if the pickle does anything to a tensor but store it."""
     trial = _Unpickler(data, lambda *_: _Sealed(None))
     try:
-        for opcode, argument, position in pickletools.genops(data):
-            # The C unpickler allocates its memo up to the largest index that it is given.
-            if opcode.name not in _OPCODES or (opcode.name == "LONG_BINPUT" and argument > position):  # type: ignore[operator]
-                return False
+        if not _has_plain_opcodes(data):
+            return False
         trial.load()
     except Exception:
         return False

@@ -50,6 +50,8 @@ def parse_json(data: bytes | bytearray, what: str) -> dict[str, Any]:
 @functools.lru_cache(maxsize=64)
 def _dtype_of(code: str) -> torch.dtype | None:
     """`None` for a code that is unknown, or whose elements are narrower than a byte."""
+    if code == "F8_E8M0":  # the library writes this one, but maps it only when it opens a file
+        return torch.float8_e8m0fnu
     for width in (1, 2, 4, 8):
         entry = json.dumps({"": {"dtype": code, "shape": [1], "data_offsets": [0, width]}}).encode()
         with contextlib.suppress(safetensors.SafetensorError, KeyError):

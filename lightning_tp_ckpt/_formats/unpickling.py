@@ -63,6 +63,8 @@ class FileTensors:
         if (storage := self._storages.get(key)) is None:
             extents = tuple(shape) if reach == size and is_dense(shape, stride) else (size // dtype.itemsize,)
             storage = self._storages[key] = DeferredStorage(self._source(key, extents, dtype), self._reader.scope)
+            if extents == shape and stride == getattr(storage.source, "stride", None) and not offset:
+                return DeferredTensor.over(storage, shape, None, 0, dtype)
         return DeferredTensor.over(storage, shape, stride, offset, dtype)
 
     def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> Tensor:

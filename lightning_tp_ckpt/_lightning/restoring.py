@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._checkpoint import metadata
 from lightning_tp_ckpt._checkpoint.load_session import LoadSession, WeightFiles
@@ -252,7 +253,7 @@ class Restorer:
     def _together(self) -> Iterator[LoadSession]:
         assert self._session is not None
         try:
-            with self._session.together() as session:
+            with without_collection(), self._session.together() as session:
                 yield session
         except BaseException:
             self.close()

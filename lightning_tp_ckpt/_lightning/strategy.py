@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, SequentialSampler
 from typing_extensions import override
 
+from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
 from lightning_tp_ckpt._checkpoint.arguments import as_locations, check_preprocess
@@ -183,6 +184,7 @@ class TensorParallelStrategy(StepHooks):
         self._saver.watch(self._run)
 
     @override
+    @without_collection()
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None and self._groups is not None
         self.accelerator.setup(trainer)
