@@ -57,10 +57,11 @@ def describe(model: "PreTrainedModel", dtype: torch.dtype | None = None) -> Desc
         revision=getattr(config, "_commit_hash", None),
     )
     if model.can_generate() and (settings := getattr(model, "generation_config", None)) is not None:
-        own, default = (
-            each.to_json_string(keys_to_pop=["compile_config"])
-            for each in (settings, type(settings).from_model_config(config))
-        )
+        try:
+            derived = type(settings).from_model_config(config)
+        except NotImplementedError:
+            derived = type(settings)()
+        own, default = (each.to_json_string(keys_to_pop=["compile_config"]) for each in (settings, derived))
         description |= {"generation_config": own, "generation_config_is_default": own == default}
     return description
 
