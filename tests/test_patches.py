@@ -1,5 +1,6 @@
 """What the package does to objects that are not its own."""
 
+import re
 import sys
 
 import pytest
@@ -47,6 +48,15 @@ def test_all_but_one_are_undone_when_a_run_ends(fails):
 def test_an_attribute_that_lightning_no_longer_has_is_named():
     with pytest.raises(RuntimeError, match="needs ModelCheckpoint.resume_end"):
         patches.install(ModelCheckpoint(), "resume_end", None)
+
+
+def test_each_package_imports_only_from_those_above_it():
+    page = (ROOT / "docs/architecture.md").read_text()
+    order = re.findall(r"^\| `(_\w+)` \|", page, re.MULTILINE)
+    assert len(order) == 9
+    for place, package in enumerate(order):
+        for path in (ROOT / "lightning_tp_ckpt" / package).glob("*.py"):
+            assert set(re.findall(r"from lightning_tp_ckpt\.(\w+)", path.read_text())) <= set(order[: place + 1]), path
 
 
 def test_the_import_system_is_left_alone():

@@ -23,7 +23,32 @@ import lightning_tp_ckpt
 CONNECTOR = "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector"
 # Each with its leading parameters, where the package passes or receives them by position.
 IMPORTABLE = {
-    "torch:_C.DisableTorchFunctionSubclass": "",
+    **{f"torch:_C.{name}": "" for name in ("_disabled_torch_function_impl", "_set_conj", "_set_neg")},
+    **{f"torch:_foreach_{name}": "" for name in ("clamp_min_", "clamp_max_", "norm")},
+    "torch:Tensor._neg_view": "",
+    "torch:Tensor._nnz": "",
+    "torch:Tensor._post_accumulate_grad_hooks": "",
+    "torch:ops.aten._unsafe_view.default._schema": "",
+    "torch:_utils._rebuild_parameter": "data requires_grad backward_hooks",
+    "torch._ops:OpOverload": "",
+    "torch.autograd:Variable._execution_engine.queue_callback": "",
+    "torch.nn.modules.module:_IncompatibleKeys": "missing_keys unexpected_keys",
+    "torch.utils._python_dispatch:is_traceable_wrapper_subclass": "",
+    "torch.distributed.distributed_c10d:_get_default_store": "",
+    "torch.distributed.distributed_c10d:_world.pg_names": "",
+    "torch.distributed.tensor:_random._rng_tracker": "",
+    "torch.distributed.tensor:_random.OffsetBasedRNGTracker._distribute_region": "self spec",
+    "torch.distributed.tensor._dtensor_spec:DTensorSpec": "",
+    "copyreg:_reconstructor": "",
+    "transformers:PreTrainedModel._from_config": "config",
+    "lightning.fabric.utilities.types:_Stateful": "",
+    **{f"lightning.pytorch.loops:{name}": "" for name in ("_EvaluationLoop", "_PredictionLoop")},
+    **{f"lightning.pytorch.loops.fetchers:{name}": "" for name in ("_DataFetcher", "_PrefetchDataFetcher")},
+    "lightning.pytorch.trainer.call:_call_callback_hooks": "trainer hook_name",
+    "lightning.pytorch.trainer.call:_call_lightning_module_hook": "trainer hook_name",
+    "lightning.pytorch.trainer.connectors.data_connector:_parse_num_batches": "stage length limit_batches",
+    "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultMetric": "",
+    "lightning.pytorch.utilities.combined_loader:_MaxSizeCycle": "",
     "torch:_foreach_mul_": "",
     "torch:Tensor._make_wrapper_subclass": "",
     "torch:_utils._rebuild_tensor_v2": "storage storage_offset size stride requires_grad backward_hooks",
@@ -34,18 +59,15 @@ IMPORTABLE = {
     "torch.nn:Module._apply": "self fn",
     "torch.nn:Module._load_from_state_dict": "",
     "torch.nn:MultiheadAttention._reset_parameters": "",
-    "torch.utils._pytree:tree_map_only": "",
     "torch.distributed.distributed_c10d:_set_pg_timeout": "timeout group",
     "torch.distributed.tensor.placement_types:_StridedShard": "",
     "torch.distributed.tensor.parallel:ParallelStyle._apply": "self module device_mesh",
     "torch.distributed.checkpoint.filesystem:_StorageInfo": "relative_path offset length",
-    "torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter": "path",
     "lightning.fabric.wrappers:_unwrap_objects": "collection",
     "lightning.pytorch.loops:_Loop.on_iteration_done": "self",
     "lightning.pytorch.core.optimizer:LightningOptimizer": "optimizer",
     "lightning.pytorch:LightningModule._LightningModule__to_tensor": "self value name",
     "lightning.pytorch.callbacks:ModelCheckpoint._ModelCheckpoint__resolve_ckpt_dir": "self trainer",
-    "lightning.pytorch.callbacks:ModelCheckpoint._find_last_checkpoints": "self trainer",
     "lightning.pytorch.callbacks:ModelCheckpoint._link_checkpoint": "trainer filepath linkpath",
     "lightning.pytorch.strategies:ModelParallelStrategy._configure_launcher": "self",
     "lightning.pytorch.strategies:ModelParallelStrategy._setup_distributed": "self",
@@ -60,17 +82,22 @@ ATTRIBUTES = {
         _checkpoint_connector._ckpt_path _checkpoint_connector._loaded_checkpoint _checkpoint_connector._user_managed
         _data_connector._requires_distributed_sampler fit_loop._combined_loader._iterator
         fit_loop._combined_loader._state_dicts fit_loop._combined_loader._load_state_dicts
-        fit_loop.epoch_loop._on_before_fetch fit_loop.epoch_loop._batches_that_stepped
+        _checkpoint_connector._hpc_resume_path _logger_connector._callback_metrics __class__._active_loop
+        __class__._evaluation_loop
+        _signal_connector._slurm_sigusr_handler_fn _val_check_time_interval fit_loop._data_fetcher
+        fit_loop._should_reload_train_dl fit_loop.epoch_loop._is_training_done fit_loop.epoch_loop._should_accumulate
+        fit_loop.epoch_loop._num_ready_batches_reached fit_loop.epoch_loop._accumulated_batches_reached
+        fit_loop.epoch_loop._batches_that_stepped
         fit_loop.epoch_loop.val_loop.increment_progress_to_evaluation_end""",
     "strategy": "_checkpoint_io _timeout _launcher _device_mesh _data_parallel_size _tensor_parallel_size",
     "module": """
         _trainer _device_mesh _example_input_array _parameters _buffers _modules _forward_hooks
-        _load_state_dict_pre_hooks _load_state_dict_post_hooks""",
+        _current_fx_name _forward_pre_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks""",
     "state_dict": "_metadata",
-    "optimizer": "_optimizer",
-    "checkpointer": "_fs",
+    "optimizer": "_optimizer _optimizer._optimizer_load_state_dict_pre_hooks",
+    "checkpointer": "_last_checkpoint_saved",
     "averager": "_average_model",
-    "dtensor": "_local_tensor _spec.mesh _spec.placements _spec.shard_order",
+    "dtensor": "_local_tensor _spec.mesh _spec.placements _spec.shard_order _spec.mesh._mesh_dim_names",
     "storage": "_untyped_storage._cdata",
     "group": "_device_types _get_backend",
     "backend": "options._timeout",
