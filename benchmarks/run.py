@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import cases
+import experts
 import network
 import torch
 import torch._dynamo  # optimizers import it on first use, and that is no part of a resume
@@ -15,7 +16,7 @@ from harness import MIB
 CASES = {
     case.__name__: case for case in (cases.weights, cases.resume, cases.small, cases.save, cases.step, cases.scale)
 }
-CASES |= {case.__name__: case for case in (network.replicas, network.link)}
+CASES |= {case.__name__: case for case in (network.replicas, network.link, experts.experts)}
 
 
 def show(table: Table) -> None:

@@ -203,7 +203,7 @@ def test_as_on_one_device(name):
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_an_rnn_built_on_meta(kind):
     torch.save((truth := kind(4, 3)).state_dict(), "a.pt")
-    load_checkpoint("a.pt", model := kind(4, 3, device="meta"))
+    load_checkpoint("a.pt", model := with_hook(kind(4, 3, device="meta"), "pre", lambda *_: None))
     assert_same(model(inputs := torch.randn(5, 4)), truth(inputs))
 
 

@@ -22,6 +22,7 @@ def apply_recording(
 
     With `moves`, the rest of the model goes to `device` too.
     """
+    recording.keep()
     finals: dict[int, tuple[Tensor | None, TensorSource | None]] = {}
     writes: dict[int, tuple[TensorTable, str, TensorSource]] = {}
     for change in recording.changes:
@@ -56,7 +57,7 @@ def _settle(change: Change, recording: Recording, device: torch.device) -> tuple
     if original is not None and nn.parameter.is_lazy(original):
         if nn.parameter.is_lazy(after):
             return original, None
-        original.materialize(after.shape, device if original.data.is_meta else None)  # type: ignore[attr-defined]
+        original.materialize(after.shape, device if original.data.is_meta else None)
         return original, InMemoryTensor(after)
     if original is not None and not isinstance(after, DeferredTensor):  # such as a sparse buffer
         with torch.no_grad():

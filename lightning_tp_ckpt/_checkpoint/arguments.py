@@ -19,7 +19,7 @@ def unwrap(model: object, optimizer: object, lr_scheduler: object) -> tuple[nn.M
         raise ValueError(f"optimizer must be one torch optimizer, not {type(optimizer).__name__}")
     if lr_scheduler is not None and not hasattr(lr_scheduler, "state_dict"):
         raise ValueError(f"lr_scheduler must be one scheduler, not {type(lr_scheduler).__name__}")
-    return model, optimizer  # type: ignore[return-value]
+    return model, optimizer
 
 
 def as_locations(initial_weights: object) -> tuple[Location, ...]:

@@ -46,7 +46,7 @@ def describe_shards(model: nn.Module, listed: Sequence[str], state: object) -> S
     `listed` names the optimizer's parameters, in order.
     """
     by_name = parameter_names(model)
-    parameters = [by_name.get(name) for name in listed]
+    parameters: list[Tensor | None] = [by_name.get(name) for name in listed]
     names = {id(by_name[name]): name for name in listed if name in by_name}
     sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
     shards: Shards = {}

@@ -67,7 +67,8 @@ class Publisher:
                 tensor = source.values
             else:
                 storage = storages.get(number) or storages.setdefault(number, DeferredStorage(source, self.scope))
-                tensor = DeferredTensor.over(storage, *geometry or (source.shape, None, 0), source.dtype)
+                shape, stride, offset = geometry or (source.shape, None, 0)
+                tensor = DeferredTensor.over(storage, shape, stride, offset, source.dtype)
             tensors.append(tensor if trainable is None else nn.Parameter(tensor, trainable))
         return thaw(frame, tensors)
 

@@ -91,12 +91,16 @@ class Recording:
         for attributes in self._attributes:
             attributes.restore()
 
+    def keep(self) -> None:
+        """Gives up `undo`, whose copies hold an RNN's weak references and would block the swap of its parameters."""
+        self._attributes = []
+
     def stand_in_for(self, tensor: Tensor) -> Tensor:
         if (stand_in := self._by_original.get(id(tensor))) is not None:
             return stand_in
         leaf = None
         if nn.parameter.is_lazy(tensor):
-            stand_in = type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)  # type: ignore[call-overload]
+            stand_in = type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)  # type: ignore[call-arg, arg-type]
         elif not isinstance(tensor, DTensor) and (is_traceable_wrapper_subclass(tensor) or not is_dense_tensor(tensor)):
             stand_in = tensor.detach().clone()
         else:
@@ -140,7 +144,7 @@ class Recording:
         hooks = module._load_state_dict_post_hooks
         own = dict(hooks)
         for key, hook in own.items():
-            hooks[key] = lambda *arguments, hook=hook: self._post_hooks.append((hook, *arguments))  # type: ignore[arg-type]
+            hooks[key] = lambda *arguments, hook=hook: self._post_hooks.append((hook, *arguments))
         try:
             yield
         finally:

@@ -62,7 +62,7 @@ def without_cast(source: TensorSource) -> TensorSource:
 def _filled(value: object, shape: Shape, dtype: torch.dtype) -> TensorSource:
     if not isinstance(value, TensorSource):
         value = InMemoryTensor(torch.full((), value, dtype=dtype, device="cpu"))  # type: ignore[call-overload]
-    return views.expanded(cast(value, dtype), shape)  # type: ignore[arg-type]
+    return views.expanded(cast(value, dtype), shape)
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> TensorSource:

@@ -195,11 +195,11 @@ class DeferredTensor(Tensor):
         storage = self.deferred
         simple = isinstance(other, DeferredTensor) and other.shape == self.shape and not torch.is_grad_enabled()
         if simple and storage.values is None and self.is_whole():
-            storage.source, storage.edited = operators.cast(other.source(), self.dtype), True  # type: ignore[attr-defined]
+            storage.source, storage.edited = operators.cast(other.source(), self.dtype), True
             return self
         return super().copy_(other, non_blocking)  # type: ignore[return-value]
 
-    data = property(Tensor.detach, rebind)  # type: ignore[assignment]
+    data = property(Tensor.detach, rebind)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.real_view().numpy(force=force)
@@ -251,9 +251,9 @@ def _dispatch(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             return _view(func, first, args[1:], kwargs)
         if isinstance(first, DeferredTensor) and torch.Tag.inplace_view in func.tags:
             return _change_geometry(func, first, args[1:], kwargs)
-        if func is aten.copy_.default and _is_ordinary(first) and type(args[1]) is DeferredTensor:
-            source = views.expanded(args[1].source(), tuple(args[1].expand_as(first).shape))
-            args[1].deferred.scope.read(source, Box.whole(source.shape), first.detach())  # type: ignore[union-attr]
+        if func is aten.copy_.default and _is_ordinary(args[0]) and type(args[1]) is DeferredTensor:
+            source = views.expanded(args[1].source(), tuple(args[1].expand_as(args[0]).shape))
+            args[1].deferred.scope.read(source, Box.whole(source.shape), args[0].detach())
             return first
     changed = _changed_arguments(func, args, kwargs)
     if _can_wait(func, tensors, changed, first):

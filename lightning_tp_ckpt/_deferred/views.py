@@ -157,6 +157,8 @@ def file_stride(source: TensorSource) -> Shape:
         alike = [operand for operand in sources.operands(source) if len(operand.shape) == len(source.shape)]
         if alike and 1 not in (largest := max(alike, key=sources.nbytes)).shape:
             return file_stride(largest)
+        if alike and isinstance(source, Call) and largest.shape[-1] == 1:  # each element gives several, as in unpacking
+            return (*file_stride(largest)[:-1], 1)
         if alike and len(source.shape) > 1:  # such as a stack, whose new dim is outermost wherever it stands
             inner = file_stride(largest)
             return tuple(span(largest.shape, inner) if n == 1 else s for n, s in zip(largest.shape, inner, strict=True))

@@ -127,7 +127,7 @@ def _reduce_unsharded(module: nn.Module) -> Any:
     }
     if not (added or dropped or isinstance(module, FSDPModule)):
         return NotImplemented
-    state = {key: value for key, value in module.__getstate__().items() if key not in dropped}  # type: ignore[attr-defined]
+    state = {key: value for key, value in module.__getstate__().items() if key not in dropped}
     state |= {key: None for key in dropped if isinstance(attributes[key], DeviceMesh)}
     for key, table in state.items():
         if "_hooks" in key and isinstance(table, OrderedDict):

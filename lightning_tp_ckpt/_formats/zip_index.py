@@ -51,7 +51,7 @@ class ZipIndex:
     def __init__(self, file: File) -> None:
         self._file = file
         try:
-            with zipfile.ZipFile(_Directory(file)) as archive:  # type: ignore[call-overload]
+            with zipfile.ZipFile(_Directory(file)) as archive:
                 self._directory, listed = archive.start_dir, archive.infolist()
         except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
             raise _damaged(f"the zip directory at its end is missing or garbled ({error})") from error

@@ -53,7 +53,7 @@ class FitProgress:
             (epoch_loop.val_loop, "run", self._validate),
             (self._trainer.profiler, "profile", self._note_hook),  # type: ignore[attr-defined]
         ):
-            stack.enter_context(wrapped(owner, name, wrapper))  # type: ignore[arg-type]
+            stack.enter_context(wrapped(owner, name, wrapper))
 
     @property
     def batches_done(self) -> int:

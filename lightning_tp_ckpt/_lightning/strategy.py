@@ -71,7 +71,7 @@ class TensorParallelStrategy(StepHooks):
         data_parallel_size: int | Literal["auto"] = "auto",
         pipeline_parallel_size: int = 1,
         tp_plan: dict[str, str | ParallelStyle] | Literal["auto"] | None = None,
-        initial_weights: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
+        initial_weights: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         prefix: str = "",
         preprocess_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         read_from: Literal["rank0", "node", "all"] = "rank0",
@@ -150,7 +150,7 @@ class TensorParallelStrategy(StepHooks):
         )
         connect_side_groups(background=self._async_save, timeout=timeout)
         if mesh is None or sizes_of(mesh) != sizes:
-            if is_sharded(module):
+            if mesh is not None and is_sharded(module):
                 raise ValueError(f"this module is already sharded for {sizes_of(mesh)}; build a new one for {sizes}")
             mesh = build_mesh(device.type, sizes, timeout)
         self._device_mesh, self._data_parallel_size, self._tensor_parallel_size = mesh, sizes[DATA], sizes[TENSOR]
@@ -169,7 +169,9 @@ class TensorParallelStrategy(StepHooks):
             self._restorer.resume_state.watch(self._run)
         signals.watch(module.trainer, self._run)
 
-    def _needs_distributed_sampler(self, by_default: Callable[[DataLoader], bool], loader: DataLoader) -> bool:
+    def _needs_distributed_sampler(
+        self, by_default: Callable[[DataLoader[object]], bool], loader: DataLoader[object]
+    ) -> bool:
         """Lightning's sampler always shuffles, so one replica keeps its own, and the order of a single device.
 
         Pipeline stages draw different random numbers, and can shuffle alike only by Lightning's.
@@ -263,7 +265,7 @@ class TensorParallelStrategy(StepHooks):
         self._saver.save(checkpoint, filepath)
 
     @override
-    def remove_checkpoint(self, filepath: str | os.PathLike) -> None:
+    def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:
         self._saver.remove(filepath)
 
 

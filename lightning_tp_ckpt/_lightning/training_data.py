@@ -215,7 +215,7 @@ class TrainingData:
             self._fetcher.length, self._fetcher.done = int(batches), self._fetcher.fetched >= batches
             if trainer._val_check_time_interval is None:  # type: ignore[attr-defined]
                 every = trainer.val_check_interval
-                trainer.val_check_batch = every if isinstance(every, int) else max(1, int(batches * every))  # type: ignore[operator]
+                trainer.val_check_batch = every if isinstance(every, int) else max(1, int(batches * every))
 
     def _datamodule_state(self) -> object:
         datamodule = self._trainer.datamodule  # type: ignore[attr-defined]
