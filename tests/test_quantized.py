@@ -213,6 +213,7 @@ def test_dequantizing_holds_no_whole_tensor():
             model.a.weight.data.fill_(1)
             growth = peak_growth(lambda: load_checkpoint(folder, model, buffer_bytes=2**22))  # noqa: B023
             assert growth < 48, f"{growth} MiB for 64 MiB of {folder}"
+            assert load_checkpoint(folder, model).bytes_read < 1.1 * Path(folder, "model.safetensors").stat().st_size
             if folder == "fp8":
                 assert torch.equal(model.a.weight, by_blocks(weight, scale, (128, 128)))
             else:

@@ -118,7 +118,8 @@ class LoadSession:
                     lambda: open_checkpoint(location, reader, self._weights_only, self._options.verify)
                 )
         if self._options.read_from != "rank0" and control.size > 1:
-            control.share(opened and reader.guarded(lambda: fingerprint(opened.tree, reader)), require_same)
+            own = reader.guarded(lambda: fingerprint(opened.tree, reader)) if opened else None
+            control.share(own, require_same)
         return opened if control.rank == 0 else None
 
     @property
@@ -176,7 +177,7 @@ class LoadSession:
         plain = [file_weights.dequantized(weights, keys) for weights in given]
         if files.initial:
             alone, absent = control.from_root(
-                lambda: (top is None, top and naming.lacking_in(plain[0], keys, self._reader))
+                lambda: (top is None, naming.lacking_in(plain[0], keys, self._reader) if top else None)
             )
             if alone or absent:
                 given[:0] = initial = self._open_initial(files, alone, keys)
@@ -208,7 +209,7 @@ class LoadSession:
         if isinstance(checkpoint, RankFiles):
             raise CheckpointError("only weights can be taken from per-rank files\nLoad them without an optimizer.")
         by_name = "optimizer_states_by_name" in metadata.metadata_of(checkpoint)
-        saved = (metadata.optimizer_states(checkpoint) or [None])[0]
+        saved = next(iter(metadata.optimizer_states(checkpoint) or ()), None)
         facts = by_name, self._gathered, isinstance(saved, UngroupedState)
         by_name, gathered, is_ungrouped = self.control.from_root(lambda: facts)
         if is_ungrouped:  # it takes this run's groups, as it does in torch

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._convert.key_matching import KeyMatcher
-from lightning_tp_ckpt._deferred import operators, sources
-from lightning_tp_ckpt._deferred.sources import Blob, Call, FileTensor, TensorSource
-from lightning_tp_ckpt._deferred.tensor import source_of
+from lightning_tp_ckpt._deferred import operators, sources, views
+from lightning_tp_ckpt._deferred.sources import Blob, Call, FileTensor, LiveTensor, TensorSource
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, source_of
 from lightning_tp_ckpt._formats.quantization_config import Quantization
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
@@ -48,10 +48,10 @@ def dequantized(
         modules = tuple(name.removesuffix(_last(name)) for name in in_model(key))
         return any(name.startswith(modules) for name in in_model(scale))
 
-    result = dict(state)
+    result, products = dict(state), _Products(config or Quantization())
     for key, scale in pairs.items():
         if not holds_scale(key, scale) and not stays(key):
-            result[key] = _from_fp8(key, state[key], result.pop(scale), config or Quantization())  # type: ignore[arg-type]
+            result[key] = products.of(key, state[key], result.pop(scale))  # type: ignore[arg-type]
     for key, (blocks, scales) in packed.items():
         if not in_model(blocks):
             values = _from_mxfp4(key, result.pop(blocks), result.pop(scales))  # type: ignore[arg-type]
@@ -143,6 +143,31 @@ def _packed_fp4(state: Mapping[str, object]) -> dict[str, tuple[str, str]]:
 def _as_factor(scale: Tensor) -> Tensor:
     """A scale that is stored as a byte is an exponent."""
     return (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
+
+
+class _Products:
+    """Recording the steps takes milliseconds, and a mixture of experts has tens of thousands of weights that are alike.
+
+    So they are recorded once for each kind, on placeholders, and each weight and scale is put in their places.
+    """
+
+    def __init__(self, config: Quantization) -> None:
+        self._config = config
+        self._recorded: dict[object, tuple[TensorSource, list[LiveTensor]]] = {}
+
+    def of(self, key: str, weight: Tensor, scale: Tensor) -> Tensor:
+        given = [source for tensor in (weight, scale) if (source := source_of(tensor)) is not None]
+        if len(given) < 2 or not isinstance(weight, DeferredTensor):
+            return _from_fp8(key, weight, scale, self._config)
+        kind, scope = tuple((source.shape, source.dtype) for source in given), weight.deferred.scope
+        if kind not in self._recorded:
+            places = [LiveTensor(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in kind]
+            product = _from_fp8(key, DeferredTensor(places[0], scope), DeferredTensor(places[1], scope), self._config)
+            assert isinstance(product, DeferredTensor)
+            self._recorded[kind] = product.source(), places
+        steps, places = self._recorded[kind]
+        actual: dict[TensorSource, TensorSource] = dict(zip(places, given, strict=True))
+        return DeferredTensor(views.substituted(steps, lambda leaf: actual.get(leaf, leaf)), scope)
 
 
 def _from_fp8(key: str, weight: Tensor, scale: Tensor, config: Quantization) -> Tensor:

@@ -15,8 +15,6 @@ from lightning_tp_ckpt._formats import (
     weights_folder,
 )
 from lightning_tp_ckpt._formats.candidate import Candidate, Format, Opened
-from lightning_tp_ckpt._formats.candidate import require_weights as require_weights
-from lightning_tp_ckpt._formats.candidate import weights_in as weights_in
 from lightning_tp_ckpt._formats.files import (
     File,
     Location,
@@ -29,7 +27,6 @@ from lightning_tp_ckpt._formats.files import (
 from lightning_tp_ckpt._formats.filesystems import retried
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.unpickling import restricts_pickles
-from lightning_tp_ckpt._formats.weights_folder import CONFIG as CONFIG
 from lightning_tp_ckpt._formats.weights_folder import INDEX_SUFFIX, WEIGHT_SUFFIXES
 
 FORMATS: tuple[Format, ...] = (
