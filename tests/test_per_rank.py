@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from models import PLAN, Net, assert_same, fit, weights, world_mesh
@@ -149,6 +150,15 @@ def test_megatron_folders(ways, stages, chunks):
         f"{folder}/iter_0000007", halves, preprocess_fn=lambda s: {f"x{n}": s[k].chunk(2)[1] for n, k in enumerate(GPT)}
     )
     assert_exports(folder, state)
+
+
+def test_a_megatron_folder_at_a_url():
+    memory = fsspec.filesystem("memory")
+    memory.put(write_megatron(state := whole(GPT), 2, 2), "/per-rank", recursive=True)
+    try:
+        assert_loads("memory://per-rank", state)
+    finally:
+        memory.rm("/per-rank", recursive=True)
 
 
 def test_megatrons_nested_state_dicts_and_its_copy_of_the_embedding():

@@ -75,8 +75,7 @@ def test_blocks_that_do_not_divide_the_weight(shape, grid, block, stated):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
 def test_scales_that_are_exponents(dtype):
     weight, scale = fp8(4, 64), torch.randint(120, 130, (4, 2), dtype=torch.uint8).view(dtype)
-    torch.save({"a.weight": weight, "a.weight_scale_inv": scale}, "a.pt")
-    load_checkpoint("a.pt", model := holder((4, 64)))
+    load_checkpoint(write({"a.weight": weight, "a.weight_scale_inv": scale}), model := holder((4, 64)))
     assert_same(model.a.weight.data, Fp8Dequantize(None)._dequantize_one(weight, scale, torch.float32))
 
 
