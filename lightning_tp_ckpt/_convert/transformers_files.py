@@ -50,6 +50,8 @@ def describe(model: "PreTrainedModel", dtype: torch.dtype | None = None) -> Desc
     config.architectures = [huggingface.own_class(model).__name__]
     config.dtype = model.dtype
     text, is_quantized = config.to_json_string(), getattr(model, "hf_quantizer", None) is not None
+    if config.model_type != type(config).model_type:  # it would write its class's, but the layout follows its own
+        text = json.dumps(json.loads(text) | {"model_type": config.model_type}, indent=2, sort_keys=True) + "\n"
     origin = str(config.name_or_path or "")
     description = Description(
         config=text if is_quantized else for_plain_weights(text, dtype),
