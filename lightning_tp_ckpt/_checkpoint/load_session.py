@@ -190,7 +190,7 @@ class LoadSession:
             layers = [naming.named(weights, keys, self._reader) for weights in plain]
             load.record([layer.only(absent) for layer in layers[:-1]] + layers[-1:], strict, training)
             names = layers[-1].names if layers else {}
-        self._names = control.from_root(lambda: naming.followed(self._file_keys, edited, names))
+        self._names = control.from_root(lambda: naming.followed(self._file_keys, edited, names)) or self._names
         self._file_keys = {}
 
     def _open_initial(self, files: WeightFiles, alone: bool, keys: ModelKeys) -> list[Weights]:
