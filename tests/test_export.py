@@ -8,7 +8,7 @@ import pytest
 import torch
 from models import assert_same, fit, weights
 from ranks import logged, peak_growth, run
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_cli import command  # noqa: F401
 from test_transformers import AUTO, Tuner, small
 from torch import nn
@@ -115,6 +115,15 @@ def test_what_the_user_has_set_or_saved_wins_over_the_models_origin(source):
         save_checkpoint("a.pt", model, assets="moved")
     with pytest.raises(ValueError, match="floating-point"):
         save_checkpoint("a.pt", model, dtype=torch.int8)
+
+
+def test_a_quantized_folder_is_copied_with_its_config_and_never_cast(command):  # noqa: F811
+    small("llama", quantization_config={"quant_method": "fp8", "weight_block_size": [2, 2]}).save_pretrained("fp8")
+    state = {"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.full((1, 1), 3.0)}
+    save_file(state, "fp8/model.safetensors")
+    command("export", "fp8", "copy")
+    assert files("copy")["config.json"] == files("fp8")["config.json"]
+    assert "would not apply its scale" in command("export", "fp8", "cast", "--dtype=bfloat16", code=1)
 
 
 def test_a_cast_and_a_prefix_keep_ties_counters_and_versions():

@@ -37,7 +37,11 @@ def cut_prefix(weights: Mapping[str, T], prefix: str, *, keep_rest: bool) -> dic
 
 def cast_to(key: str, own: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
     """The dtype in which an entry of a state dict is written, if the user asks for `dtype`."""
-    return dtype if dtype is not None and own.is_floating_point and not key.endswith("_extra_state") else own
+    if dtype is None or not own.is_floating_point or key.endswith("_extra_state"):
+        return own
+    if own.itemsize == 1:
+        raise CheckpointError(f"{key} is {own}, and a cast would not apply its scale\nLeave the dtype as it is.")
+    return dtype
 
 
 def published(model: "PreTrainedModel", weights: Mapping[str, object]) -> dict[str, object]:

@@ -58,7 +58,8 @@ def folder_contents(
             result = published(model, result)
     if text:
         dtype: torch.dtype | None = next((i.dtype for i in items.values() if i.dtype.is_floating_point), None)
-        description["config"] = for_plain_weights(text, dtype)
+        is_quantized = any(item.dtype.itemsize == 1 and item.dtype != torch.bool for item in items.values())
+        description["config"] = text if is_quantized else for_plain_weights(text, dtype)
     return result, folder_files(description, assets)
 
 
