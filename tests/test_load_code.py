@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from models import assert_same, weights, world_mesh
+from models import Net, assert_same, fit, weights, world_mesh
 from ranks import failure, logged, run
 from safetensors.torch import save_file
 from torch import nn
@@ -235,6 +235,30 @@ def test_an_overridden_load_state_dict_decides_on_names_and_strictness():
 
     (truth := build()).load_state_dict(state)
     assert_same(run(2, main)[1], weights(truth))
+
+
+def test_a_lenient_load_with_hooks_still_follows_wrapper_names():
+    state = weights(built(linear, 0))
+    torch.save({key.replace("it.", "it._orig_mod."): value for key, value in state.items()}, "a.pt")
+    load_checkpoint("a.pt", model := with_hook(built(linear, 1), "pre", lambda *_: None), strict=False)
+    assert_same(weights(model), state)
+
+
+def test_a_lazy_module_resumes_with_its_optimizer_state():
+    class Model(Net):
+        def __init__(self, seed):
+            super().__init__(seed=seed)
+            self.head = nn.LazyLinear(13)
+
+    def started():
+        (model := Model(0))(torch.zeros(1, 1).long())
+        return model
+
+    fit(truth := started(), max_epochs=2)
+    fit(started(), max_epochs=1, save="a.ckpt")
+    plan = {"tp_plan": {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}}
+    run(2, lambda _: fit(Model(1), plan, "a.ckpt", "b.ckpt", max_epochs=2))
+    assert_same(torch.load("b.ckpt")["state_dict"], weights(truth), 1e-5)
 
 
 def test_each_hook_runs_once_and_post_hooks_see_the_loaded_shards():

@@ -88,9 +88,12 @@ class WeightLoad:
         """Tries rank 0's `weights`, if any, under the file's own names. Tells whether they fit."""
         if not self._control.from_root(lambda: weights is not None):
             return False
-        if (problem := self._record([weights] if weights else [], strict, as_is=True)) is not None:
+        problem = self._record([weights] if weights else [], strict, as_is=True)
+        # A lenient load accepts keys that are missing under one name and unexpected under another.
+        fits = problem is None and not (self.findings.missing and self.findings.unexpected)
+        if not fits:
             self.undo()
-        return problem is None
+        return fits
 
     def record(self, layers: Sequence[Weights], strict: bool, training: bool) -> None:
         """Runs the model's load code on rank 0's `layers`, which have the model's names. Raises if they do not fit."""

@@ -4,11 +4,9 @@ As in torch, a tensor is a shape, strides and an offset over a storage, and view
 holds an expression, which an edit in place replaces. So an edit reaches every alias, and reads nothing.
 """
 
-import contextlib
 import copy
-import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.memory import allocate
 from lightning_tp_ckpt._deferred import operators, sources, views
-from lightning_tp_ckpt._deferred.sources import FileTensor, InMemoryTensor, LiveTensor, TensorSource, map_arguments
-from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, span
-
-aten = torch.ops.aten
+from lightning_tp_ckpt._deferred.sources import FileTensor, InMemoryTensor, LiveTensor, TensorSource
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense
 
 CPU = torch.device("cpu")
-_MOST_COST = 100  # of an expression; a longer one is evaluated at once
+MOST_COST = 100  # of an expression; a longer one is evaluated at once
 _KEEP_BYTES = 2**20  # a storage up to this size keeps its values once it was asked for some
 
 
@@ -167,18 +163,21 @@ class DeferredTensor(Tensor):
         tensor = tensor.conj() if self.is_conj() else tensor
         return tensor._neg_view() if self.is_neg() else tensor
 
-    def _on_meta(self) -> Tensor:
+    def on_meta(self) -> Tensor:
+        """A meta tensor with the same place in a storage of the same size."""
         return self._on(torch.UntypedStorage(sources.nbytes(self.deferred.source), device="meta"))
 
-    def _like(self, result: Tensor, storage: DeferredStorage, device: torch.device) -> "DeferredTensor":
+    def shaped_as(self, result: Tensor, storage: DeferredStorage, device: torch.device) -> "DeferredTensor":
+        """A view of `storage` with the geometry, dtype and flags of `result`."""
         new = self.over(storage, result.shape, result.stride(), int(result.storage_offset()), result.dtype, device)
         torch._C._set_conj(new, result.is_conj())
         torch._C._set_neg(new, result.is_neg())
         return new
 
-    def _write(self, value: TensorSource) -> None:
+    def write(self, value: TensorSource) -> None:
+        """Copies `value`, of this tensor's shape and dtype, into it."""
         storage, (_, stride, offset) = self.deferred, self.geometry()
-        deferrable = storage.values is None and self.is_plain_view() and sources.cost(value) <= _MOST_COST
+        deferrable = storage.values is None and self.is_plain_view() and sources.cost(value) <= MOST_COST
         if deferrable and (source := views.written(storage.source, stride, offset, value)) is not None:
             storage.source, storage.edited = source, True
         else:
@@ -186,7 +185,9 @@ class DeferredTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatch(func, args, kwargs or {})
+        from lightning_tp_ckpt._deferred.dispatch import dispatch  # which builds on this class
+
+        return dispatch(func, args, kwargs or {})
 
     # What follows does not pass through torch's dispatcher.
 
@@ -227,7 +228,7 @@ class DeferredTensor(Tensor):
         if (storage := memo.get(id(self.deferred))) is None:
             storage = memo[id(self.deferred)] = copy.copy(self.deferred)
             storage.values = None if storage.values is None else storage.values.clone()
-        new = self._like(self, storage, self.device)
+        new = self.shaped_as(self, storage, self.device)
         return nn.Parameter(new, self.requires_grad) if isinstance(self, nn.Parameter) else new
 
     def __format__(self, specification: str) -> str:
@@ -239,137 +240,8 @@ class DeferredTensor(Tensor):
         return f"<tensor in a checkpoint: {tuple(self.shape)}, {self.dtype}>"
 
 
-def _dispatch(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tensors: list[Tensor] = []
-    map_arguments((args, kwargs), Tensor, tensors.append)
-    first = args[0] if args else None
-    if func.namespace == "aten":
-        # Under inference mode, torch leaves it to us to break such an operator into simpler ones.
-        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-            return func.decompose(*args, **kwargs)
-        if isinstance(first, DeferredTensor) and (func.is_view or func is aten._unsafe_view.default):
-            return _view(func, first, args[1:], kwargs)
-        if isinstance(first, DeferredTensor) and torch.Tag.inplace_view in func.tags:
-            return _change_geometry(func, first, args[1:], kwargs)
-        if func is aten.copy_.default and _is_ordinary(args[0]) and type(args[1]) is DeferredTensor:
-            source = views.expanded(args[1].source(), tuple(args[1].expand_as(args[0]).shape))
-            args[1].deferred.scope.read(source, Box.whole(source.shape), args[0].detach())
-            return first
-    changed = _changed_arguments(func, args, kwargs)
-    if _can_wait(func, tensors, changed, first):
-        with contextlib.suppress(_NeedsValues):
-            return _record(func, args, kwargs, tensors, bool(changed))
-    values = {id(t): t.real_view() for t in changed if isinstance(t, DeferredTensor)}
-    real_args, real_kwargs = map_arguments(
-        (args, kwargs),
-        DeferredTensor,
-        lambda tensor: values[id(tensor)] if id(tensor) in values else tensor.evaluated(),
-    )
-    result = func(*real_args, **real_kwargs)
-    for tensor in changed:
-        if id(tensor) in values and values[id(tensor)].shape != tensor.shape:  # an `out=` that was resized
-            tensor.rebind(values[id(tensor)])  # type: ignore[attr-defined]
-    return next((tensor for tensor in changed if values.get(id(tensor)) is result), result) if values else result
-
-
-class _NeedsValues(Exception):
-    """The operator cannot be recorded."""
-
-
-def _is_ordinary(tensor: object) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and is_dense_tensor(tensor) and not tensor.is_meta  # type: ignore[attr-defined]
-
-
 def is_dense_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
-
-
-def _changed_arguments(func: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    changed: list[Tensor] = []
-    for number, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            map_arguments(args[number] if number < len(args) else kwargs.get(argument.name), Tensor, changed.append)
-    return changed
-
-
-def _can_wait(func: OpOverload, tensors: list[Tensor], changed: list[Tensor], first: object) -> bool:
-    """A random operator cannot: it must draw once, and in its turn."""
-    if func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags:
-        return False
-    if not all(isinstance(tensor, DeferredTensor | DTensor) or _is_ordinary(tensor) for tensor in tensors):
-        return False
-    if changed:
-        return len(changed) == 1 and changed[0] is first and source_of(first) is not None
-    return any(isinstance(tensor, DeferredTensor) and tensor.deferred.values is None for tensor in tensors)
-
-
-def _meta_twin(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DeferredTensor):
-        return tensor._on_meta()
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _operand(tensor: Tensor) -> TensorSource:
-    if isinstance(tensor, DeferredTensor):
-        return tensor.source()
-    return LiveTensor(tensor.clone()) if isinstance(tensor, DTensor) else InMemoryTensor(tensor.detach().clone())
-
-
-def _record(func: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], in_place: bool) -> Any:
-    """Runs the operator on the meta device, to learn its results' shapes, strides and dtypes, and keeps the call."""
-    deferred = next(tensor for tensor in tensors if isinstance(tensor, DeferredTensor))
-    device = kwargs.get("device") or next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
-    try:
-        meta_args, meta_kwargs = map_arguments((args, kwargs), Tensor, _meta_twin)
-        result = func(*meta_args, **meta_kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
-    except Exception as error:  # its shape depends on the values; or the call is wrong, which the real one will say
-        raise _NeedsValues from error
-    outputs = list(result) if isinstance(result, list | tuple) else [result]
-    if device.type == "meta":
-        return result
-    if not all(map(is_dense_tensor, outputs)) or kwargs.get("pin_memory"):
-        raise _NeedsValues
-    operands, keywords = map_arguments((args, kwargs), Tensor, _operand)
-    made = []
-    for number, output in enumerate(outputs):
-        value = operators.express(func, operands, keywords, tuple(output.shape), output.dtype, number)
-        if in_place:
-            deferred._write(value)
-            return deferred
-        order = views.outermost_first(output.stride())
-        if sources.cost(value) > _MOST_COST or not output.permute(order).is_contiguous() or output.storage_offset():
-            raise _NeedsValues
-        stored = value if output.is_contiguous() else views.permuted(value, order)
-        made.append(deferred._like(output, DeferredStorage(stored, deferred.deferred.scope), device))
-    return type(result)(made) if isinstance(result, list | tuple) else made[0]
-
-
-def _view(func: OpOverload, tensor: DeferredTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if func is aten.detach.default:
-        return tensor._like(tensor, tensor.deferred, tensor.device)
-    result = func(tensor._on_meta(), *args, **kwargs)
-    if isinstance(result, Tensor):
-        return tensor._like(result, tensor.deferred, tensor.device)
-    return [tensor._like(part, tensor.deferred, tensor.device) for part in result]
-
-
-def _change_geometry(func: OpOverload, tensor: DeferredTensor, args: tuple[Any, ...], kwargs: Any) -> Tensor:
-    """`t_`, `squeeze_`, `resize_`, `set_` and the like."""
-    storage = tensor.deferred
-    if func is aten.set_.source_Tensor:
-        tensor.rebind(args[0])
-    elif storage.values is not None or func.overloadpacket is aten.set_:
-        tensor.rebind(
-            func(tensor.real_view(), *map_arguments(args, DeferredTensor, DeferredTensor.real_view), **kwargs)
-        )
-    else:
-        result = func(tensor._on_meta(), *map_arguments(args, Tensor, _meta_twin), **kwargs)
-        count = math.prod(storage.source.shape)
-        if (needed := result.storage_offset() + span(tuple(result.shape), result.stride())) > count:
-            grown, old = operators.zeros((needed,), result.dtype), views.reshaped(storage.source, (count,))
-            storage.source, storage.edited = views.overlaid(grown, Box((0,), (count,)), old), True
-        tensor.rebind(tensor._like(result, storage, tensor.device))
-    return tensor
 
 
 def source_of(value: object) -> TensorSource | None:

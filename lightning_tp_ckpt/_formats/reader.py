@@ -104,7 +104,7 @@ class Reader:
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return False
         first, second = (source_of(tensor) or InMemoryTensor(tensor) for tensor in (a, b))
-        pairs = zip(self.stream(first), self.stream(second), strict=True)
+        pairs = zip(self.stream(first, 2**18), self.stream(second, 2**18), strict=True)  # larger ones fragment the heap
         return first == second or self.guarded(lambda: all(byte_view(x) == byte_view(y) for x, y in pairs))
 
     def take_sums(self) -> Sums:
