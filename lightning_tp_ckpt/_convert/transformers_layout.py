@@ -65,7 +65,7 @@ def from_published(
 
     shapes = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
     whole, known, base = _WholeModel(model, shapes), dict.fromkeys(shapes, True), model.base_model_prefix
-    steps = get_model_conversion_mapping(whole)  # type: ignore[arg-type]
+    steps = get_model_conversion_mapping(whole)
     renamings = [step for step in steps if not isinstance(step, WeightConverter)]
     converters = [step for step in steps if isinstance(step, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -75,7 +75,7 @@ def from_published(
     for number in sorted(ours, key=lambda number: dot_natural_key(entries[number].name)):  # experts stack in this order
         entry = entries[number]
         key = entry.name.removeprefix(prefix)
-        name, pattern = rename_source_key(key, renamings, converters, base, known)  # type: ignore[arg-type]
+        name, pattern = rename_source_key(key, renamings, converters, base, known)
         if name not in known:
             name, pattern = rename_source_key(key, [], [], base, known)
         if name in known and pattern is None:
@@ -83,7 +83,7 @@ def from_published(
         elif name in known and pattern is not None and isinstance(entry.value, Tensor):
             if name not in groups:
                 groups[name] = copy.deepcopy(by_pattern[pattern]), []
-            groups[name][0].add_tensor(name, key, pattern, entry.value)  # type: ignore[arg-type]
+            groups[name][0].add_tensor(name, key, pattern, entry.value)
             groups[name][1].append(number)
             results[number] = []
     for name, (converter, numbers) in groups.items():
@@ -109,4 +109,4 @@ def to_published(
     """The model's tensors as `save_pretrained` would write them. `shapes` has all its keys, tied ones too."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(_WholeModel(model, shapes), dict(state))  # type: ignore[arg-type]
+    return revert_weight_conversion(_WholeModel(model, shapes), dict(state))
