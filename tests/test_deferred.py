@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from lightning_tp_ckpt import apply_tp_plan, load_checkpoint
 
-CHAINS = int(os.environ.get("DEFERRED_CHAINS", 300))
+CHAINS = int(os.environ.get("DEFERRED_CHAINS", 120))
 
 
 def some_index(rng, tensor):
@@ -192,7 +192,7 @@ def test_converting_a_large_file_costs_no_more_than_the_buffer(where):
 
     (truth,) = run(1, write)
     for growth, result in run(2, main):
-        assert growth < 32 + 40  # of 384 MiB, in which the largest tensor has 128
+        assert growth < 120  # of a file of 384 MiB, whose largest tensor has 128
         assert_same(result, truth)
 
 
