@@ -54,7 +54,9 @@ class Tuner(L.LightningModule):
 def _one_process(folder, family, changes):
     source = tiny_model(family, **changes)
     source.save_pretrained(folder / "start")
-    truth = Tuner(type(source).from_pretrained(folder / "start"))
+    model, report = type(source).from_pretrained(folder / "start", output_loading_info=True)
+    assert not (report["missing_keys"] and report["unexpected_keys"]), "transformers cannot read back its own folder"
+    truth = Tuner(model)
     before = {key: value.clone() for key, value in truth.model.state_dict().items()}
     optimizer = truth.configure_optimizers()
     for _ in range(2):

@@ -191,11 +191,11 @@ class DeferredTensor(Tensor):
 
     # What follows does not pass through torch's dispatcher.
 
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> "DeferredTensor":  # type: ignore[override]
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> "DeferredTensor":
         """A shortcut for the copy that `load_state_dict` makes of every tensor."""
         storage = self.deferred
-        simple = isinstance(other, DeferredTensor) and other.shape == self.shape and not torch.is_grad_enabled()
-        if simple and storage.values is None and self.is_whole():
+        is_replaced = storage.values is None and self.is_whole() and not torch.is_grad_enabled()
+        if is_replaced and isinstance(other, DeferredTensor) and other.shape == self.shape:
             storage.source, storage.edited = operators.cast(other.source(), self.dtype), True
             return self
         return super().copy_(other, non_blocking)  # type: ignore[return-value]

@@ -40,9 +40,6 @@ class Reader:
         self.files.append(file)
         return len(self.files) - 1
 
-    def hold(self, tensor: Tensor) -> InMemoryTensor:
-        return InMemoryTensor(tensor)
-
     @property
     def bytes_read(self) -> int:
         return sum(file.bytes_read for file in self.files)
