@@ -6,6 +6,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import gpu_runner
+import line_coverage
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
@@ -17,6 +18,10 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(config, items):
     gpu_runner.delegate(config, items)
+
+
+def pytest_sessionfinish():
+    line_coverage.save()
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import devices
+import line_coverage
 import torch
 import torch.distributed as dist
 from lightning import Trainer
@@ -45,8 +46,8 @@ def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
         outcome = pickle.dumps((True, None if isinstance(result, Trainer) else result))
     except BaseException:
         outcome = pickle.dumps((False, traceback.format_exc()))
-    if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
-        measuring.save()  # this process will be killed
+    with contextlib.suppress(OSError):  # a test may have limited the size of this rank's files
+        line_coverage.save()
     Path(f"{scratch}/{rank}.part").write_bytes(outcome)
     os.rename(f"{scratch}/{rank}.part", f"{scratch}/{rank}.out")
     sys.stdout.flush()
