@@ -1,13 +1,15 @@
 """What the package does to objects that are not its own."""
 
+import logging
 import re
 import sys
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
 from models import PLAN, Validating, fit, trainer
 from programs import ROOT
-from ranks import run
+from ranks import logged, run
 
 from lightning_tp_ckpt._lightning import patches
 
@@ -61,6 +63,13 @@ def test_each_package_imports_only_from_those_above_it():
 
 def test_the_import_system_is_left_alone():
     assert not [finder for finder in sys.meta_path if "lightning_tp_ckpt" in type(finder).__module__]
+
+
+def test_lightnings_log_lines_still_go_to_its_own_logger():
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.INFO)
+    with logged() as lines:
+        rank_zero_info("a line")
+    assert lines == ["a line"]
 
 
 def test_the_architecture_page_lists_them_all():

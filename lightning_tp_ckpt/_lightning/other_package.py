@@ -3,6 +3,8 @@
 import contextlib
 import inspect
 
+from lightning_utilities.core import rank_zero
+
 _ADVICE = (
     "lightning_tp_ckpt needs the Trainer and LightningModule of lightning.pytorch: "
     "replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`"
@@ -21,7 +23,9 @@ def refuse_name(name: str) -> None:
     def refuse() -> None:
         raise ValueError(_ADVICE)
 
+    shared = dict(vars(rank_zero))  # importing it would send the log lines of `lightning` to its own logger
     with contextlib.suppress(ImportError):
         from pytorch_lightning.strategies import StrategyRegistry
 
         StrategyRegistry.register(name, refuse, override=True)
+    vars(rank_zero).update(shared)
