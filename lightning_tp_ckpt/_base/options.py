@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, get_args
 
-ReadFrom = Literal["rank0", "node", "all"]
+ReadFrom = Literal["rank0", "node", "all", "striped"]
+WriteFrom = Literal["rank0", "striped"]
 
 BUFFER_BYTES = 256 * 2**20
 IO_TIMEOUT = timedelta(hours=1)
@@ -30,8 +31,11 @@ class Options:
     buffer_bytes: int = BUFFER_BYTES
     io_timeout: timedelta = IO_TIMEOUT
     progress: bool | None = None
+    write_from: WriteFrom = "rank0"
 
     def __post_init__(self) -> None:
         if self.read_from not in get_args(ReadFrom):
-            raise ValueError(f"read_from must be 'rank0', 'node' or 'all', not {self.read_from!r}")
+            raise ValueError(f"read_from must be 'rank0', 'node', 'all' or 'striped', not {self.read_from!r}")
+        if self.write_from not in get_args(WriteFrom):
+            raise ValueError(f"write_from must be 'rank0' or 'striped', not {self.write_from!r}")
         require_count("buffer_bytes", self.buffer_bytes)

@@ -52,7 +52,9 @@ class TensorParallelStrategy(StepHooks):
             resume they fill what the checkpoint lacks.
         prefix: Cut from the keys of a weight file. Without one, a prefix is found if exactly one fits.
         preprocess_fn: Edits a weight file's state dict, once, on rank 0.
-        read_from: Who reads the checkpoint: "rank0", one rank per "node", or "all".
+        read_from: Who reads the checkpoint: "rank0", one rank per "node", "all", or "striped": an equal part for each
+            rank that sees it.
+        write_from: Who writes it: "rank0", or "striped": an equal part for each rank that sees the target.
         buffer_bytes: The most host memory that a rank spends on a transfer.
         verify: Whether to check a torch file's CRCs while reading it.
         async_save: Whether to write in the background, after a snapshot.
@@ -74,7 +76,8 @@ class TensorParallelStrategy(StepHooks):
         initial_weights: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         prefix: str = "",
         preprocess_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
-        read_from: Literal["rank0", "node", "all"] = "rank0",
+        read_from: Literal["rank0", "node", "all", "striped"] = "rank0",
+        write_from: Literal["rank0", "striped"] = "rank0",
         buffer_bytes: int = BUFFER_BYTES,
         verify: bool = True,
         async_save: bool = False,
@@ -97,7 +100,7 @@ class TensorParallelStrategy(StepHooks):
         super().__init__(
             data_parallel_size, tensor_parallel_size, save_distributed_checkpoint, process_group_backend, timeout
         )
-        options = Options(read_from, verify, buffer_bytes, as_duration("io_timeout", io_timeout))
+        options = Options(read_from, verify, buffer_bytes, as_duration("io_timeout", io_timeout), write_from=write_from)
         self._sizes = pipeline_parallel_size, data_parallel_size, tensor_parallel_size
         self._tp_plan, self._sync_batches = tp_plan, sync_batches
         self._options, self._async_save = options, async_save
