@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.memory import Arena
@@ -21,7 +21,7 @@ from lightning_tp_ckpt._checkpoint.scatter import ReadItem
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor, is_dense_tensor
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
-from lightning_tp_ckpt._sharding.layout import allocate_like, sharded_dim
+from lightning_tp_ckpt._sharding.layout import allocate_like, sharded_dim, with_dims
 
 Shards = dict[str, tuple[str, dict[int, int]] | None]
 """By a tensor's dotted path: `None` if it was whole; else a parameter on its mesh, and which of that parameter's
@@ -150,7 +150,8 @@ class StateAllocator:
         if isinstance(owner, DTensor) and is_recorded and not record:
             return torch.empty(shape, dtype=dtype, device=owner.device)
         if shape == owner.shape and dtype == owner.dtype:
-            old = self._optimizer.state.get(owner, {}).get(path[-1]) if self.by_torch and len(path) == 3 else None
+            may_reuse = self.by_torch and len(path) == 3 and self._optimizer.state
+            old = self._optimizer.state.get(owner, {}).get(path[-1]) if may_reuse else None
             fits = isinstance(old, Tensor) and (old.shape, old.dtype, old.device) == (shape, dtype, owner.device)
             return old if fits and _sharding(old) == _sharding(owner) else allocate_like(owner, arena=self._arena)  # type: ignore[return-value, arg-type]
         if not isinstance(owner, DTensor) or not (shape or record):
@@ -158,10 +159,7 @@ class StateAllocator:
         if shape == owner.shape:
             return allocate_sharded(shape, dtype, owner.device_mesh, owner.placements)
         dims = record[1] if record else {}  # such as Adafactor's row and column statistics
-        placements = [
-            Shard(dims[p.dim]) if type(p) is Shard and p.dim in dims else Replicate() for p in owner.placements
-        ]
-        return allocate_sharded(shape, dtype, owner.device_mesh, placements)
+        return allocate_sharded(shape, dtype, owner.device_mesh, with_dims(owner.placements, dims))
 
     def _by_shape(self, saved: Tensor, path: Path) -> Tensor | None:
         """A tensor to shard this one like, where its place does not tell."""

@@ -59,6 +59,12 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
 
 
 @torch.no_grad()
+def clip_with_norm(parameters: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Clips gradients whose whole `norm` is already known."""
+    _scale(_gradients(parameters), norm, max_norm)
+
+
+@torch.no_grad()
 def clip_over_stages(parameters: Iterable[Tensor], max_norm: float, stage_size: int, device: torch.device) -> None:
     """Clips by the 2-norm over all shards and pipeline stages, in one all-reduce. Every rank must call it."""
     grads = _gradients(parameters)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from lightning_tp_ckpt._base.memory import allocate, flat_bytes
 from lightning_tp_ckpt._sharding.boxes import Box
-from lightning_tp_ckpt._sharding.layout import layout_for, local, local_shape, locate, pieces, settled, wrap
+from lightning_tp_ckpt._sharding.layout import copy_share, layout_for, local, local_shape, locate, pieces, settled, wrap
 
 
 def gather_whole(tensor: Tensor) -> Tensor:
@@ -36,3 +36,10 @@ def allocate_sharded(
     coordinate = mesh.get_coordinate()
     size = (0,) if coordinate is None else local_shape(layout, tuple(coordinate[axis] for axis in axes))
     return wrap(allocate(size, dtype, mesh.device_type), mesh, placements, shape)
+
+
+def shard_whole(whole: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    """A copy of this rank's part of a tensor that every rank has whole."""
+    sharded = allocate_sharded(whole.shape, whole.dtype, mesh, placements)
+    copy_share(sharded, whole)
+    return sharded

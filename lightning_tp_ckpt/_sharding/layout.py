@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,6 +67,19 @@ def axis_names(mesh: DeviceMesh) -> tuple[str, ...]:
 
 def sharded_dim(placement: Placement) -> int | None:
     return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def with_dims(placements: Sequence[Placement], dims: Mapping[int, int]) -> tuple[Placement, ...]:
+    """The placements of a tensor whose dim `dims[d]` is cut as these cut dim `d`. Its other dims are whole."""
+
+    def moved(placement: Placement) -> Placement:
+        if (dim := sharded_dim(placement)) is None or dim not in dims:
+            return Replicate()
+        if isinstance(placement, _StridedShard):
+            return _StridedShard(dims[dim], split_factor=placement.split_factor)
+        return Shard(dims[dim])
+
+    return tuple(map(moved, placements))
 
 
 def chunk(size: int, ways: int, position: int) -> tuple[int, int]:
@@ -192,11 +205,12 @@ def wrap(share: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape
 
 def allocate_like(tensor: Tensor, device: torch.device | None = None, arena: Arena | None = None) -> Tensor:
     """An unfilled tensor that is sharded as `tensor` is."""
-    own = local(tensor)
+    own = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     device = device or own.device
     make = arena or allocate
     share = make(own.shape, own.dtype, device) if own.is_contiguous() else torch.empty_like(own, device=device)
-    return DTensor(share, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else share
+    # `DTensor.__init__` does nothing, slowly.
+    return DTensor.__new__(DTensor, share, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else share
 
 
 def copy_share(target: Tensor, whole: Tensor) -> None:
