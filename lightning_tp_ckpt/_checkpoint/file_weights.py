@@ -37,7 +37,10 @@ def preprocessed(
         return None
     joiner = None
     if isinstance(opened.tree, RankFiles):
-        shapes = {name: entry.shape for name, entry in keys.all.items()}
+        wanted = keys.for_file(opened.tree.entries)
+        if keys.peft is not None and wanted is not keys:
+            parts = {keys.peft.base[name]: dims for name, dims in parts.items() if name in keys.peft.base}
+        shapes = {name: entry.shape for name, entry in wanted.all.items()}
         joiner = per_rank.Joiner(opened.tree, shapes, parts, prefix, scope)
         opened = replace(opened, tree={"state_dict": joiner.before()})
     guard = quantized.ScaleGuard(require_weights(opened.tree) if preprocess_fn else {})
@@ -48,7 +51,7 @@ def preprocessed(
 
 def dequantized(weights: Weights, keys: ModelKeys) -> Weights:
     """The same object if there is nothing to dequantize."""
-    config = quantization_in(weights.config)
+    config, keys = quantization_in(weights.config), keys.for_file(weights.state)
     state = quantized.dequantized(weights.state, config, keys.all, keys.tensors, weights.prefix)
     return weights if state is None else _holding(weights, state)
 

@@ -1,15 +1,19 @@
 """The keys that a model has, on this rank and over all pipeline stages."""
 
+import copy
+import functools
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import identity
-from lightning_tp_ckpt._base.names import PlainNames
+from lightning_tp_ckpt._base.names import PlainNames, prefixed_modules
 from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._convert import peft_model
+from lightning_tp_ckpt._convert.peft_keys import PeftKeys
 from lightning_tp_ckpt._deferred.tensor import is_dense_tensor
 from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.layout import local
@@ -41,7 +45,8 @@ class ModelKeys:
 
     def __init__(self, model: nn.Module, control: ControlGroup) -> None:
         self.model, self.plain = model, PlainNames(model)
-        state = model.state_dict(keep_vars=True)  # also makes FSDP2 return to its shards
+        # This also makes FSDP2 return to its shards. A model may override it, to leave its frozen weights unsaved.
+        state = nn.Module.state_dict(model, keep_vars=True)
         self._wrapped = {self.plain(key): key for key in state}
         self.tensors = {name: state[key] for name, key in self._wrapped.items()}
         self.versions = {self.plain(path): version for path, version in versions_of(state).items()}
@@ -55,10 +60,30 @@ class ModelKeys:
                 self.own[name] = Entry(name)
         self.stages: list[dict[str, Entry]] = control.distinct(self.own)[0]
         self.all = self.own if len(self.stages) == 1 else _union(self.stages)
+        self.peft = PeftKeys.of(model, self.own) if peft_model.has_adapters(model) else None
+        if len(self.stages) > 1:
+            stages = control.distinct(self.peft or PeftKeys({name: name for name in self.own}))[0]
+            self.peft = joined if (joined := PeftKeys.joined(stages)).adapters else None
+
+    @functools.cached_property
+    def without_peft(self) -> "ModelKeys":
+        """The keys as they were before peft wrapped the model. Its `model` is only good to look at."""
+        assert self.peft is not None
+        names, bare = self.peft.base, copy.copy(self)
+        bare.model, bare.peft = peft_model.structural_copy(self.model, lambda _, tensor: tensor, bare=True), None
+        bare.all = {names[key]: entry for key, entry in self.all.items() if key in names}
+        bare.tensors = {names[key]: tensor for key, tensor in self.tensors.items() if key in names}
+        paths = ((path[:-1], now[:-1]) for path, now in self.peft.paths.items())
+        bare.versions = {path: self.versions[now] for path, now in paths if now in self.versions}
+        return bare
+
+    def for_file(self, file_keys: Iterable[object]) -> "ModelKeys":
+        """The keys that a file's are to be matched with: the base model's, if the file knows nothing of peft."""
+        return self.without_peft if self.peft is not None and self.peft.naming_of(file_keys) == "base" else self
 
     def as_the_model_names_it(self, state: Mapping[str, object]) -> dict[str, object]:
         """A state dict with plain names, for this rank's `load_state_dict`: wrappers' names in, other stages' out."""
-        paths = {path: self.plain(path) for path, _ in self.model.named_modules(remove_duplicate=False)}
+        paths = {prefix[:-1]: self.plain(prefix[:-1]) for prefix, _ in prefixed_modules(self.model)}
         versions = versions_of(state)
         versions = {path: dict(versions[name]) for path, name in paths.items() if name in versions}
         # The wrapper of activation checkpointing puts its name into the keys by itself.

@@ -1,5 +1,6 @@
 """On rank 0: gives the keys of weight files the model's names, and puts several files together."""
 
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,8 @@ from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys, versions_of, with_versions
 from lightning_tp_ckpt._checkpoint.prefixes import Fit, Shift, ambiguous, choose_shift, without_wrappers
-from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._convert import huggingface, peft_files
+from lightning_tp_ckpt._convert.peft_keys import Naming
 from lightning_tp_ckpt._convert.transformers_layout import Named, from_published
 from lightning_tp_ckpt._deferred.tensor import source_of
 from lightning_tp_ckpt._formats.candidate import Opened, require_weights
@@ -31,6 +33,11 @@ class Weights:
     names: dict[str, str] = field(default_factory=dict)
     """Once it is `named`: the model's name for each key that it had."""
     shift: Shift = Shift()  # noqa: RUF009
+    adapter_config: bytes | None = None
+    naming: Naming = "model"
+    """Once it is `named`: what its keys were named for."""
+    resumes: bool = False
+    """Once it is `named`: whether it is from a checkpoint to resume, and not a file of weights."""
 
     @staticmethod
     def of(opened: Opened, label: str, prefix: str, preprocess_fn: Preprocess | None) -> "Weights":
@@ -40,6 +47,8 @@ class Weights:
             if not isinstance(result, Mapping):
                 raise CheckpointError(f"preprocess_fn returned {type(result).__name__}, and must return the state dict")
             state = with_versions(result, versions_of(result) or versions_of(state))
+        if opened.format == "peft":
+            return Weights(label, state, prefix, opened.migrates, adapter_config=opened.config)
         return Weights(label, state, prefix, opened.migrates, opened.config)
 
     def only(self, names: set[str] | None) -> "Weights":
@@ -50,9 +59,33 @@ class Weights:
 
 def named(weights: Weights, keys: ModelKeys, reader: Reader) -> Weights:
     """The weights under the model's names. Keys that the model does not have stay, for its own load code."""
-    state = weights.state
+    state, peft, resumes = weights.state, keys.peft, weights.prefix is None
     if strays := [key for key in state if not isinstance(key, str)]:
         raise CheckpointError(f"its state dict has keys that are not strings: {format_list(strays)}")
+    naming = "model" if peft is None else peft.naming_of(state)
+    if peft is not None and naming == "base" and not resumes:
+        peft_files.require_plain_base(keys.model)
+        base = _named(weights, keys.without_peft, reader)
+        versions = {peft.wrapped(f"{path}._".lstrip("."))[:-2]: v for path, v in versions_of(base.state).items()}
+        state = with_versions({peft.wrapped(name): value for name, value in base.state.items()}, versions)
+        return replace(base, state=state, names={k: peft.wrapped(v) for k, v in base.names.items()}, naming=naming)
+    if peft is not None and naming == "adapter":
+        bare = {name: state[key] for key, name in _bare_names(list(state), weights, keys).items()}
+        folder = posixpath.basename(weights.label.rstrip("/"))
+        adapter = peft_files.from_published(keys.model, peft, bare, weights.adapter_config, folder)
+        result = _named(Weights(weights.label, adapter, migrates=False), keys, reader)
+        return replace(result, names=followed(state, adapter, result.names), naming=naming, resumes=resumes)
+    result = _named(weights, keys, reader)
+    if peft is None and weights.adapter_config is not None and keys.all.keys().isdisjoint(result.state):
+        raise CheckpointError(
+            "it is a peft adapter, and the model has none\n"
+            "Wrap the model with get_peft_model(model, PeftConfig.from_pretrained(folder)) before it is sharded."
+        )
+    return replace(result, resumes=resumes)
+
+
+def _named(weights: Weights, keys: ModelKeys, reader: Reader) -> Weights:
+    state = weights.state
     bare = _bare_names(list(state), weights, keys)
     shift, entries = _best_naming([Named(key, name, state[key]) for key, name in bare.items()], weights, keys)
     names = {key: shift(name) for key, name in bare.items()}

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import as_prefix
-from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration
+from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, WriteFrom, as_duration
 from lightning_tp_ckpt._checkpoint import metadata
 from lightning_tp_ckpt._checkpoint.arguments import unwrap
 from lightning_tp_ckpt._checkpoint.export import cast_to, cut_prefix, published
@@ -48,6 +48,7 @@ def save_checkpoint(
     prefix: str = "",
     dtype: torch.dtype | None = None,
     assets: str | os.PathLike[str] | None = None,
+    write_from: WriteFrom = "rank0",
     buffer_bytes: int = BUFFER_BYTES,
     io_timeout: timedelta | float = IO_TIMEOUT,
 ) -> SaveReport:
@@ -55,7 +56,8 @@ def save_checkpoint(
 
     Every rank must call it. Only rank 0's `file` is used: a path, an fsspec URL or a binary file object. `prefix` is
     cut from the keys that start with it. Without `format`, `.safetensors` means safetensors, a path without a suffix
-    means a Hugging Face folder, and anything else a torch file. `dtype` casts the floating-point weights.
+    means a Hugging Face folder, and anything else a torch file. `dtype` casts the floating-point weights. With
+    `write_from="striped"`, every rank that sees the target writes an equal part of it.
 
     If `prefix` leads to a transformers model, a Hugging Face folder gets that model alone, as `save_pretrained` writes
     it. `assets` is the folder or `hf://` URL with its tokenizer and the like; by default, where the model came from.
@@ -63,7 +65,9 @@ def save_checkpoint(
     Raises:
         CheckpointError: on every rank, if the save fails. The path still loads a whole checkpoint, if it did.
     """
-    options = Options(buffer_bytes=buffer_bytes, io_timeout=as_duration("io_timeout", io_timeout))
+    options = Options(
+        write_from=write_from, buffer_bytes=buffer_bytes, io_timeout=as_duration("io_timeout", io_timeout)
+    )
     model, optimizer = unwrap(model, optimizer, lr_scheduler)
     prefix = as_prefix(prefix)
     if format is not None and format not in tuple(FORMATS):

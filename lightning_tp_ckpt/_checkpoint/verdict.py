@@ -86,7 +86,7 @@ def problem(found: Findings, files: Mapping[str, Collection[str]]) -> Checkpoint
     elif found.refused:
         lines.append(
             "If the model does not need the extra keys, set strict_loading = False on the LightningModule "
-            "(strict=False for load_checkpoint)."
+            "(strict=False for load_checkpoint and Fabric)."
         )
     if found.shapes:
         lines.append("To change a shape, edit the entry in on_load_checkpoint, or in preprocess_fn for a weight file.")

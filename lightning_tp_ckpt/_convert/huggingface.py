@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 from torch import nn
 
-from lightning_tp_ckpt._base.names import PlainNames
+from lightning_tp_ckpt._base.names import PlainNames, has_module
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,7 +27,7 @@ def own_class(module: M) -> type[M]:
 def models_in(root: nn.Module) -> dict[str, "PreTrainedModel"]:
     """The outermost transformers models, by the prefix of their keys."""
     found: dict[str, PreTrainedModel] = {}
-    if "transformers.modeling_utils" in sys.modules:
+    if (modeling := sys.modules.get("transformers.modeling_utils")) and has_module(root, modeling.PreTrainedModel):
         plain = PlainNames(root)
         for name, module in root.named_modules():
             prefix = f"{plain(name)}." if plain(name) else ""

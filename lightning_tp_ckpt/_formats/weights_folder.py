@@ -1,4 +1,4 @@
-"""A folder of weight files: a Hugging Face model with or without an index, or loose parts of one state dict."""
+"""A folder of weight files: a Hugging Face model, a peft adapter, or loose parts of one state dict."""
 
 import contextlib
 from collections import OrderedDict
@@ -11,11 +11,13 @@ from lightning_tp_ckpt._formats.quantization_config import quantization_in
 from lightning_tp_ckpt._formats.safetensors_file import parse_json
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 # The order in which `from_pretrained` looks.
 _STANDARD_NAMES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)]
+_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _TRAINING_FILES = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
@@ -34,6 +36,11 @@ def index(folder: Candidate) -> Opened:
     quantization_in(config)  # refuses what cannot be undone
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and not name.startswith(("flax_", "tf_", "."))]
     chosen = folder.chosen or next((name for name in _STANDARD_NAMES if name in names), None)
+    if chosen is None and (adapter := next((name for name in _ADAPTER_NAMES if name in names), None)):
+        settings = folder.read_member(ADAPTER_CONFIG) if ADAPTER_CONFIG in names else None
+        if settings is not None:
+            parse_json(settings, ADAPTER_CONFIG)
+        return Opened("peft", require_weights(folder.index_member(adapter)), settings, migrates=False)
     if chosen is None and len(indexes) > 1:
         raise CheckpointError(f"the folder has several indexes: {format_list(indexes)}\nGive the path of one.")
     if chosen is None and not indexes:

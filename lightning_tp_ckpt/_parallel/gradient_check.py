@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.memory import flat_bytes
-from lightning_tp_ckpt._base.names import unwrapped
+from lightning_tp_ckpt._base.names import named_parameters, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, HostGroups
 from lightning_tp_ckpt._sharding.layout import local
@@ -42,14 +42,13 @@ class GradientCheck:
 
     def __init__(self, model: nn.Module, holders: Holders, host: HostGroups, low_precision: bool) -> None:
         self._model, self._holders, self._host = model, holders, host
-        self._low_precision = low_precision or any(
-            p.dtype.itemsize < 4 and p.is_floating_point() for p in model.parameters()
-        )
+        narrow = (p.dtype.itemsize < 4 and p.is_floating_point() for p in named_parameters(model).values())
+        self._low_precision = low_precision or any(narrow)
         self._pending = {
-            parameter: _Pending(unwrapped(name), module)
-            for path, module in model.named_modules()
-            for name, parameter in module.named_parameters(path, recurse=False)
-            if holders.group(parameter, TENSOR) is not None
+            parameter: _Pending(unwrapped(prefix + name), module)
+            for prefix, module in prefixed_modules(model)
+            for name, parameter in module._parameters.items()
+            if parameter is not None and holders.group(parameter, TENSOR) is not None
         }
 
     @torch.no_grad()

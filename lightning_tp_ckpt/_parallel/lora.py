@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from lightning_tp_ckpt._convert.peft_model import is_peft
 from lightning_tp_ckpt._parallel.experts import WholeExperts, expert_count
 from lightning_tp_ckpt._parallel.layers import Columns, Rows, Vocabulary
 from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split, base_of
@@ -21,10 +22,6 @@ _COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)(?=\.|$)")
 # For a parameter of a LoRA layer, the dim that runs along the layer's outputs or inputs.
 _OUTPUT_DIMS = {"lora_B": 0, "lora_embedding_B": 0, "lora_magnitude_vector": 0}
 _INPUT_DIMS = {"lora_A": 1, "lora_embedding_A": 1}
-
-
-def _is_peft(module: nn.Module, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
 def copies_in(module: nn.Module) -> list[nn.Module]:
@@ -40,13 +37,13 @@ class BasePaths:
     def __init__(self, paths: dict[nn.Module, str]) -> None:
         self._prefixes: list[tuple[str, str]] = []
         for module, path in paths.items():
-            if _is_peft(module, "PeftModel") or _is_peft(module, "PeftMixedModel"):
+            if is_peft(module, "PeftModel", "PeftMixedModel"):
                 inner = (
-                    "base_model.model." if _is_peft(module.get_submodule("base_model"), "BaseTuner") else "base_model."
+                    "base_model.model." if is_peft(module.get_submodule("base_model"), "BaseTuner") else "base_model."
                 )
                 outer = f"{path}.".lstrip(".")
                 self._prefixes.insert(0, (outer + inner, outer))
-            if _is_peft(module, "PrefixEncoder"):
+            if is_peft(module, "PrefixEncoder"):
                 raise ValueError("tp_plan does not support peft's prefix tuning, which makes keys for all heads")
 
     def __call__(self, path: str) -> str:

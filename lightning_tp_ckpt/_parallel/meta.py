@@ -1,11 +1,10 @@
 """Gives memory, and first values, to the tensors of a model that was built on the meta device."""
 
 import contextlib
-import itertools
 import warnings
 import zlib
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import flat_bytes
-from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._base.names import named_tensors as named_tensors
+from lightning_tp_ckpt._convert import huggingface, peft_model
+from lightning_tp_ckpt._parallel import adapter_values
 from lightning_tp_ckpt._parallel.dropout import tracking_dtensors
 from lightning_tp_ckpt._sharding.boxes import Box
 from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local, locate, pieces
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 _UNSET_BYTE = 0xA5
 
@@ -25,14 +29,14 @@ _UNSET_BYTE = 0xA5
 _BLANK = "_tp_ckpt_blank"
 
 
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers, under each of their names."""
-    parameters, buffers = model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    return dict(itertools.chain(parameters, buffers))
-
-
 def _is_meta(tensor: Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and tensor.is_meta
+
+
+def blank_tensors(model: nn.Module) -> set[int]:
+    """The ids of the model's tensors that have no values yet."""
+    blank = vars(model).get(_BLANK, ())
+    return {id(tensor) for name, tensor in named_tensors(model).items() if name in blank or _is_meta(tensor)}
 
 
 def materialize(model: nn.Module, device: torch.device) -> None:
@@ -74,11 +78,12 @@ def materialize(model: nn.Module, device: torch.device) -> None:
     model._apply(with_memory)  # FSDP2 overrides it, to follow its parameters to their new memory
 
 
-def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()) -> None:
+def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = (), lenient: bool = False) -> None:
     """Gives values to the tensors that `materialize` left blank, by the modules' own initialisers.
 
     `seed` is the same on all ranks. A slice's random numbers follow from it and from the slice's position, so
-    replicas agree and shards differ, with no communication.
+    replicas agree and shards differ, with no communication. With `lenient`, a tensor that nothing fills stays blank,
+    for a later load.
     """
     if not (blank := vars(model).get(_BLANK)):
         return
@@ -96,12 +101,29 @@ def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()
         with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []), torch.no_grad(), tracking:
             torch.manual_seed(zlib.crc32(repr((seed, name, positions)).encode()))
             _run_initialisers(model, group)
-    if unset := [name for name, tensor in named_tensors(model).items() if name in tensors and _is_unset(tensor)]:
-        raise CheckpointError(
-            f"these tensors were built on the meta device, and nothing gives them values: {format_list(unset)}\n"
-            "Fill them in a reset_parameters() method of their module, or put them in the checkpoint."
-        )
-    blank -= tensors.keys()
+    blank -= {name for name, tensor in named_tensors(model).items() if name in tensors and not _is_unset(tensor)}
+    if not lenient and (unset := [name for name in tensors if name in blank]):
+        raise no_values(unset)
+    if not skipped and peft_model.has_adapters(model):  # a load does this once the base weights have come
+        for follower in adapter_values.followers(model):
+            if follower.name in tensors:
+                follower.follow()
+
+
+def still_blank(model: nn.Module) -> list[str]:
+    """The tensors that `materialize` left blank, and that nothing has filled since, not even the user's own code."""
+    if not (blank := vars(model).get(_BLANK)):
+        return []
+    unset = [name for name, tensor in named_tensors(model).items() if name in blank and _is_unset(tensor)]
+    blank.intersection_update(unset)
+    return unset
+
+
+def no_values(names: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"these tensors were built on the meta device, and nothing gives them values: {format_list(names)}\n"
+        "Fill them in a reset_parameters() method of their module, or put them in the checkpoint."
+    )
 
 
 def mark_filled(model: nn.Module) -> None:
@@ -128,11 +150,18 @@ def _is_unset(tensor: Tensor) -> bool:
 def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     concerned = {".".join(name.split(".")[:n]) for name in tensors for n in range(name.count(".") + 1)}
 
-    def visit(path: str, module: Any, owner: Any) -> None:
+    def visit(path: str, module: Any, owner: Any, configs: Mapping[str, "PeftConfig"]) -> None:
         owner = module if huggingface.is_model(module) else owner
+        configs, has_adapters = peft_model.configs_of(module) or configs, peft_model.is_peft(module, "BaseTunerLayer")
         for name, child in module.named_children():
             if (inner := f"{path}.{name}".lstrip(".")) in concerned:
-                visit(inner, child, owner)
+                visit(inner, child, None if has_adapters and name != "base_layer" else owner, configs)
+        if has_adapters:
+            adapter_values.draw(module, configs)
+            return
+        if callable(own := vars(module).get("reset_parameters")):  # litgpt sets it on instances
+            own()
+            return
         reset = getattr(type(module), "reset_parameters", None) or getattr(type(module), "_reset_parameters", None)
         if reset is not None:
             reset(module)
@@ -141,7 +170,7 @@ def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor]) -> None:
 
     with _only(model, tensors), _padding_rows_apart(model), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "DTensor random operators")
-        visit("", model, None)
+        visit("", model, None, {})
 
 
 @contextlib.contextmanager

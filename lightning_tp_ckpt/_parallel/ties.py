@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_tp_ckpt._base.names import prefixed_modules
 from lightning_tp_ckpt._parallel.local_style import base_of
 from lightning_tp_ckpt._parallel.styles import Choice, apply_style, style_for
 
@@ -36,7 +37,7 @@ def keeping_ties(model: nn.Module, mesh: DeviceMesh) -> Iterator[None]:
         tie_of[parameter][place] = None
 
     def note_all() -> None:
-        for module in model.modules():
+        for _, module in prefixed_modules(model):
             for name, parameter in module._parameters.items():
                 if parameter is not None and not isinstance(parameter, DTensor):
                     note(parameter, (module, name))
@@ -57,7 +58,8 @@ def keeping_ties(model: nn.Module, mesh: DeviceMesh) -> Iterator[None]:
         handle.remove()
     note_all()
     tie_of.clear()
-    paths = {module: path for path, module in model.named_modules()}
+    ties = [tie for tie in ties if len(tie) > 1]
+    paths = {module: path for path, module in model.named_modules()} if ties else {}
     for tie in ties * 2:  # a layer that follows its partner shards its bias too, which may be tied in turn
         places = [
             (module, name) for module, name in tie if module in paths and module._parameters.get(name) is not None

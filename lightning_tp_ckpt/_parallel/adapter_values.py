@@ -1,0 +1,164 @@
+"""The values that peft gives a new adapter, for a model that is sharded or was built on the meta device.
+
+Some are drawn at random. Others follow from the base weights, and so must be set again once those are loaded: the
+copies in `modules_to_save`, DoRA's magnitudes and the rows of trainable tokens.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._convert.peft_model import is_lora, is_peft
+from lightning_tp_ckpt._parallel.local_style import base_of
+from lightning_tp_ckpt._sharding.boxes import Box
+from lightning_tp_ckpt._sharding.dtensors import gather_whole
+from lightning_tp_ckpt._sharding.layout import copy_share, local, locate, pieces
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from peft.tuners.lora import LoraLayer
+
+_BLOCK_ELEMENTS = 2**20
+_ROUNDING = 0.02  # between two norms of the same bfloat16 weight
+
+
+def draw(layer: nn.Module, configs: Mapping[str, "PeftConfig"]) -> None:
+    """Runs peft's initialiser for each adapter of a tuner's layer. Tensors on the meta device are passed over."""
+    own = [(name.split("."), t) for name, t in (*layer.named_parameters(), *layer.named_buffers()) if not t.is_meta]
+    own = [(parts, tensor) for parts, tensor in own if parts[0] != "base_layer"]
+    for parts, tensor in own:
+        if parts[0].startswith(("lora_magnitude_vector", "trainable_tokens")):
+            tensor.fill_(1)  # until `Follower.follow`
+        elif parts[0].startswith("lora_embedding"):
+            tensor.normal_()
+    for name in dict.fromkeys(parts[1] for parts, _ in own if parts[1:] and parts[1] in configs):
+        method = getattr(configs[name], "init_lora_weights", None)
+        if is_lora(layer) and str(method).lower() in ("true", "false", "gaussian", "eva"):
+            layer.reset_lora_parameters(name, True if method == "eva" else method)
+        elif is_peft(layer, "IA3Layer"):
+            layer.reset_ia3_parameters(name)  # type: ignore[operator]
+        elif not is_peft(layer, "TrainableTokensLayer"):
+            kind = f"init_lora_weights={method!r}" if is_lora(layer) else f"a {type(configs[name]).__name__}"
+            raise CheckpointError(
+                f"the adapter {name!r} has {kind}, which cannot be initialised after it was built on the meta device\n"
+                "Initialise it on one device, save it, and add its folder to initial_weights."
+            )
+
+
+class Follower(NamedTuple):
+    """An adapter's tensor that peft computes from `sources`. All ranks of their mesh call each method."""
+
+    name: str
+    tensor: Tensor
+    sources: tuple[Tensor, ...]
+    compute: Callable[[], Tensor] | None = None
+    """Gives the whole tensor. Without it, the tensor is a copy of its only source."""
+    tolerance: float = 0.0
+
+    def is_untrained(self) -> bool:
+        """Whether it is what its sources make it now."""
+        if self.compute is None and self._is_sharded_alike():
+            ours, theirs = local(self.tensor), local(self.sources[0])
+            differs = torch.tensor([not torch.equal(ours, theirs.to(ours))], dtype=torch.int32, device=ours.device)
+            return not _summed(differs, self.tensor).item()
+        whole = gather_whole(self.tensor).detach()
+        return torch.allclose(whole, self.whole().to(whole), self.tolerance, 0)
+
+    def follow(self, unless: Tensor | None = None) -> None:
+        """`unless` is what `whole` gave earlier. If it gives the same now, the tensor stays, in case it was trained."""
+        if self.compute is None and self._is_sharded_alike():
+            local(self.tensor).copy_(local(self.sources[0]))
+        else:
+            whole = self.whole()
+            if unless is None or not unless.equal(whole.cpu()):
+                copy_share(self.tensor, whole)
+
+    def whole(self) -> Tensor:
+        return (self.compute() if self.compute else gather_whole(self.sources[0])).detach().reshape(self.tensor.shape)
+
+    def _is_sharded_alike(self) -> bool:
+        pair = (self.tensor, self.sources[0])
+        ours, theirs = ((t.device_mesh, t.placements) if isinstance(t, DTensor) else None for t in pair)
+        return ours == theirs
+
+
+def followers(model: nn.Module) -> Iterator[Follower]:
+    for path, module in model.named_modules():
+        prefix = f"{path}.".lstrip(".")
+        if is_peft(module, "ModulesToSaveWrapper"):
+            originals = _tensors(module.get_submodule("original_module"))
+            for key, tensor in _tensors(module.get_submodule("modules_to_save")).items():
+                if (original := originals.get(key.partition(".")[2])) is not None:
+                    yield Follower(f"{prefix}modules_to_save.{key}", tensor, (original,))
+        elif is_lora(module):
+            for name, dora in module.lora_magnitude_vector.items():
+                sources = (base_of(module).get_parameter("weight"), *_factors(module, name))
+                key, norm = f"{prefix}lora_magnitude_vector.{name}.weight", partial(_first_magnitude, module, name)
+                yield Follower(key, dora.weight, sources, norm, _ROUNDING)
+        elif is_peft(module, "TrainableTokensLayer"):
+            weight, indices = base_of(module).get_parameter("weight"), vars(module)["token_indices"]
+            for table in ("trainable_tokens_delta", "trainable_tokens_original"):
+                for name, tensor in _tensors(module.get_submodule(table)).items():
+                    yield Follower(f"{prefix}{table}.{name}", tensor, (weight,), partial(_rows, weight, indices[name]))
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def _factors(layer: "LoraLayer", name: str) -> tuple[Tensor, Tensor]:
+    if name in layer.lora_embedding_A:
+        return layer.lora_embedding_A[name], layer.lora_embedding_B[name]
+    return layer.lora_A[name].weight, layer.lora_B[name].weight
+
+
+def _first_magnitude(layer: "LoraLayer", name: str) -> Tensor:
+    return weight_norm(layer, name).to(base_of(layer).get_parameter("weight").dtype)
+
+
+@torch.no_grad()
+def weight_norm(layer: "LoraLayer", name: str) -> Tensor:
+    """DoRA's norm of the adapted weight, one for each output. Each rank sums its own shard, a block at a time."""
+    weight = base_of(layer).get_parameter("weight")
+    share, dtype = local(weight), torch.promote_types(weight.dtype, torch.float32)
+    first, second = (gather_whole(factor).to(share.device, dtype) for factor in _factors(layer, name))
+    transposed = layer.lora_magnitude_vector[name].fan_in_fan_out
+    squares = second.new_zeros(len(second))
+    for box, values in _blocks(weight):
+        box, values = (box.permuted((1, 0)), values.T) if transposed else (box, values)
+        rows = slice(box.start[0], box.start[0] + box.size[0])
+        delta = second[rows].flatten(1) @ box.along(0, 0, len(first)).of(first).flatten(1)
+        squares[rows] += delta.mul_(layer.scaling[name]).add_(values.flatten(1)).square_().sum(1)
+    return _summed(squares, weight).sqrt()
+
+
+def _rows(weight: Tensor, indices: list[int]) -> Tensor:
+    rows = local(weight).new_zeros(len(indices), weight.shape[1])
+    wanted = torch.tensor(indices, device=rows.device) % len(weight)
+    for ((top, left), (height, width)), values in _blocks(weight):
+        here = (wanted >= top) & (wanted < top + height)
+        rows[here, left : left + width] = values[wanted[here] - top]
+    return _summed(rows, weight)
+
+
+def _blocks(weight: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """This rank's elements in small parts, each with its place in the whole tensor."""
+    place = locate(weight)
+    for box, start in pieces(*place) if place else ():
+        for block in box.split(_BLOCK_ELEMENTS):
+            yield block, block.rebased(box.start, start).of(local(weight))
+
+
+def _summed(term: Tensor, sharded: Tensor) -> Tensor:
+    """The sum of `term` over the ranks that hold different parts of `sharded`."""
+    if isinstance(sharded, DTensor):
+        for axis, placement in enumerate(sharded.placements):
+            if not placement.is_replicate():
+                dist.all_reduce(term, group=sharded.device_mesh.get_group(axis))
+    return term
