@@ -1,7 +1,8 @@
 """Every attribute of Lightning's objects that this package replaces, and why no public hook will do.
 
 A patch is set on one instance that belongs to our Trainer, never on a class or a module, and is taken off when the run
-ends, if not sooner. Only `dump_checkpoint` stays, since `trainer.save_checkpoint` may be called after the run.
+ends, if not sooner. Only `dump_checkpoint` and `save_pretrained` stay, since a model may be saved after the run.
+`_parallel` sets that one and an optimizer's `step` itself, since they also serve without a Trainer.
 docs/architecture.md shows this table.
 """
 
@@ -47,6 +48,14 @@ PATCHES = (
         "clip_grad_by_norm clip_grad_by_value clip_gradients _after_closure",
         "Clipping and `grad_norm` meet a mix of sharded and plain gradients, and fused optimizers",
     ),
+    Patch("An optimizer", "step", "Its step hooks cannot surround a step, whose operators must suit shards"),
+    Patch("A transformers or peft model", "save_pretrained", "It needs whole weights"),
+    Patch(
+        "Averaging, fine-tuning and pruning callbacks",
+        "setup load_state_dict on_fit_start on_train_epoch_start on_validation_epoch_end",
+        "They copy, compare or replace parameters, which are sharded",
+    ),
+    Patch("A module under FSDP2", "__deepcopy__", "The averaging callbacks copy it"),
     # Signals
     Patch("The signal connector", "register_signal_handlers", "Lightning's handlers save and communicate at once"),
     Patch("The epoch loop", "_broadcast_sigterm_tensor", "It waits for the device, and hears only rank 0"),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_tp_ckpt._lightning import metrics
+from lightning_tp_ckpt._lightning import metrics, private
 from lightning_tp_ckpt._lightning.steps import Groups, Steps
 from lightning_tp_ckpt._parallel.mesh import DATA, first_object
 
@@ -29,6 +29,17 @@ class StepHooks(ModelParallelStrategy):
     def _module(self) -> pl.LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
+
+    @property
+    @override
+    def parallel_devices(self) -> list[torch.device] | None:
+        if not self._parallel_devices:
+            private.refuse_precision(self)
+        return self._parallel_devices
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device] | None) -> None:
+        self._parallel_devices = devices
 
     def _on_loop_start(self) -> None:
         if self._steps is not None:
