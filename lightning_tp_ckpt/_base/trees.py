@@ -23,22 +23,28 @@ _Unpickler = pickle.Unpickler  # Lightning replaces the attribute while it loads
 
 def tensors_in(tree: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     """Each tensor with the keys that lead to it, through containers and attributes. A container is entered once."""
-    seen = set()
-    stack = [(path, tree)]
+    if isinstance(tree, Tensor):
+        yield path, tree
+        return
+    seen, stack = {id(tree)}, [(path, iter(list(children(tree))))]
     while stack:
-        path, node = stack.pop()
-        if isinstance(node, Tensor):
-            yield path, node
-        elif id(node) not in seen:
-            seen.add(id(node))
-            if len(path) > MAX_DEPTH:
-                raise CheckpointError(f"its contents are nested more than {MAX_DEPTH} levels deep")
-            stack += [((*path, key), child) for key, child in children(node) if not isinstance(child, _LEAVES)][::-1]
+        path, rest = stack[-1]
+        for key, node in rest:
+            if isinstance(node, Tensor):
+                yield (*path, key), node
+            elif not isinstance(node, _LEAVES) and id(node) not in seen:
+                seen.add(id(node))
+                if len(path) >= MAX_DEPTH:
+                    raise CheckpointError(f"its contents are nested more than {MAX_DEPTH} levels deep")
+                stack.append(((*path, key), iter(list(children(node)))))
+                break
+        else:
+            stack.pop()
 
 
 def children(node: object) -> Iterable[tuple[Hashable, object]]:
     """A container's items, or an object's attributes."""
-    if isinstance(node, dict | Mapping):
+    if isinstance(node, (dict, Mapping)):
         return node.items()
     if isinstance(node, list | tuple | collections.deque):
         return enumerate(node)

@@ -1,5 +1,6 @@
 """Builds the sources that rearrange elements: strided views, tilings, and writes through a view."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -125,10 +126,11 @@ def covering(extents: Shape, shape: Shape, stride: Shape, offset: int) -> tuple[
     return Box(tuple(start), tuple(size)), tuple(dot(step, inner) for step in steps), dot(skipped, inner)
 
 
-def _indices(extents: Shape, shape: Shape, stride: Shape, offset: int) -> tuple[Shape, list[Shape], Shape]:
+@functools.lru_cache(maxsize=1024)
+def _indices(extents: Shape, shape: Shape, stride: Shape, offset: int) -> tuple[Shape, tuple[Shape, ...], Shape]:
     """A view in the indices of a tensor: its first element, a step along each dim, and its last without carrying."""
     first = _digits(offset, extents)
-    steps = [_digits(step if size > 1 else 0, extents) for size, step in zip(shape, stride, strict=True)]
+    steps = tuple(_digits(step if size > 1 else 0, extents) for size, step in zip(shape, stride, strict=True))
     counts = [size - 1 for size in shape]
     return first, steps, tuple(at + dot(counts, [step[d] for step in steps]) for d, at in enumerate(first))
 

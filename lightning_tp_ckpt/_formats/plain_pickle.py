@@ -7,9 +7,10 @@ things that a pickle can name are `OrderedDict`, a dtype and a tensor. All else 
 
 import io
 import pickletools
+import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from pickle import BINUNICODE, LONG_BINPUT, STOP, Unpickler, UnpicklingError
+from pickle import BINUNICODE, GLOBAL, LONG_BINPUT, STOP, Unpickler, UnpicklingError
 from typing import Any
 
 import torch
@@ -17,16 +18,17 @@ import torch
 MakeTensor = Callable[[Any, int, Any, Any], Any]
 """Takes torch's reference to a storage, with a dtype for its type, then the offset, the shape and the stride."""
 
-_ALLOWED = """
-    PROTO STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 BINFLOAT BINUNICODE EMPTY_TUPLE TUPLE TUPLE1 TUPLE2
-    TUPLE3 EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEM SETITEMS BINGET LONG_BINGET BINPUT LONG_BINPUT GLOBAL REDUCE
-    BUILD BINPERSID"""
-# The bytes that each allowed opcode takes with its argument, or 0 if that varies.
-_WIDTHS = {
-    ord(opcode.code): 1 if opcode.arg is None else 1 + opcode.arg.n if opcode.arg.n > 0 else 0
+# These are allowed, and so are the four that `_has_plain_opcodes` names.
+_SIMPLE = """
+    PROTO MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 BINFLOAT EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST
+    APPEND APPENDS EMPTY_DICT SETITEM SETITEMS BINGET LONG_BINGET BINPUT REDUCE BUILD BINPERSID"""
+_WIDTH_OF = {
+    ord(opcode.code): 1 + (opcode.arg.n if opcode.arg else 0)
     for opcode in pickletools.opcodes
-    if opcode.name in _ALLOWED.split()
+    if opcode.name in _SIMPLE.split()
 }
+_WIDTHS = [_WIDTH_OF.get(code, 0) for code in range(256)]
+"""The bytes that each simple opcode takes with its argument, and 0 for any other."""
 _DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items() if name[0] != "Q"}
 
 
@@ -70,25 +72,28 @@ class _Unpickler(Unpickler):
 
 
 def _has_plain_opcodes(data: bytes) -> bool:
-    """Steps over the arguments, which `pickletools.genops` takes four times as long to decode."""
-    at, stop, text, store = 0, STOP[0], BINUNICODE[0], LONG_BINPUT[0]
-    while (code := data[at]) != stop:
-        if code not in _WIDTHS:
-            return False
-        if code == store and int.from_bytes(data[at + 1 : at + 5], "little") > at:
-            return False  # the C unpickler would allocate its memo up to that index
-        if width := _WIDTHS[code]:
+    """Steps over the arguments, which `pickletools.genops` takes several times as long to decode."""
+    at, widths, argument = 0, _WIDTHS, struct.Struct("<xI").unpack_from
+    store, text, name = LONG_BINPUT[0], BINUNICODE[0], GLOBAL[0]
+    while True:
+        if width := widths[code := data[at]]:
             at += width
+        elif code == store:
+            if argument(data, at)[0] > at:
+                return False  # the C unpickler would allocate its memo up to that index
+            at += 5
         elif code == text:
-            at += 5 + int.from_bytes(data[at + 1 : at + 5], "little")
-        else:  # GLOBAL, with a line each for the module and the name
+            at += 5 + argument(data, at)[0]
+        elif code == name:  # a line each for the module and the name
             at = data.index(b"\n", data.index(b"\n", at) + 1) + 1
-    return True
+        else:
+            return code == STOP[0]
 
 
 def is_plain(data: bytes) -> bool:
     """A trial with sealed stand-ins, which fails if the pickle does anything to a tensor but store it."""
-    trial = _Unpickler(data, lambda *_: _Sealed(None))
+    stand_in = _Sealed(None)
+    trial = _Unpickler(data, lambda *_: stand_in)
     try:
         if not _has_plain_opcodes(data):
             return False

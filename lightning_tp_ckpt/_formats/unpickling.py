@@ -1,5 +1,6 @@
 """Runs torch's own unpickler on a checkpoint's pickle, so that its tensors come out deferred."""
 
+import functools
 import os
 import pickle
 import re
@@ -24,6 +25,8 @@ from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, row_major, s
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _GENERATOR_BYTES = 2**16
+_BETWEEN_CHECKS = 64  # tensors
+_IMPOSSIBLE = "the file is damaged: a tensor has an impossible shape"
 
 
 def restricts_pickles(weights_only: bool | None) -> bool:
@@ -53,18 +56,17 @@ class FileTensors:
         self._keys: dict[int, str] = {}
 
     def tensor(self, key: str, size: int, dtype: torch.dtype, offset: int, shape: Shape, stride: Shape) -> Tensor:
-        numbers = (size, offset, *shape, *stride)
-        if not len(shape) == len(stride) <= MAX_DIMS or set(map(type, numbers)) != {int} or min(numbers) < 0:
-            raise CheckpointError("the file is damaged: a tensor has an impossible shape")
-        reach = span(shape, stride) * dtype.itemsize
-        if (reach and offset * dtype.itemsize + reach > size) or self.sizes.setdefault(key, (size, 1))[0] != size:
-            raise CheckpointError(f"the file is damaged: a tensor of shape {tuple(shape)} does not fit its storage")
+        if {type(size), type(offset), *map(type, shape), *map(type, stride)} != {int}:
+            raise CheckpointError(_IMPOSSIBLE)
+        extents, steps = _storage_layout(size, dtype.itemsize, offset, tuple(shape), tuple(stride))
+        if self.sizes.setdefault(key, (size, 1))[0] != size:
+            raise _misfit(shape)
         self._count_one()
         if (storage := self._storages.get(key)) is None:
-            extents = tuple(shape) if reach == size and is_dense(shape, stride) else (size // dtype.itemsize,)
-            storage = self._storages[key] = DeferredStorage(self._source(key, extents, dtype), self._reader.scope)
-            if extents == shape and stride == getattr(storage.source, "stride", None) and not offset:
-                return DeferredTensor.over(storage, shape, None, 0, dtype)
+            source = self._source(key, extents, steps, dtype)
+            storage = self._storages[key] = DeferredStorage(source, self._reader.scope)
+            if extents == shape and steps == stride and not offset:
+                return DeferredTensor.over(storage, extents, None, 0, dtype)
         return DeferredTensor.over(storage, shape, stride, offset, dtype)
 
     def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> Tensor:
@@ -106,7 +108,8 @@ class FileTensors:
     def locate(self, blob_for: Callable[[str, int], Blob]) -> None:
         self._blob_for = blob_for
         for key, storage in self._storages.items():
-            source = self._source(key, storage.source.shape, storage.source.dtype)
+            shape = storage.source.shape
+            source = self._source(key, shape, row_major(shape), storage.source.dtype)
             if storage.values is None:
                 storage.source = source
             else:
@@ -126,15 +129,32 @@ class FileTensors:
                 )
         return tree
 
-    def _source(self, key: str, shape: Shape, dtype: torch.dtype) -> TensorSource:
+    def _source(self, key: str, shape: Shape, stride: Shape, dtype: torch.dtype) -> TensorSource:
         if self._blob_for is None:
             return operators.zeros(shape, dtype)
-        return FileTensor(self._blob_for(key, self.sizes[key][0]), 0, shape, row_major(shape), dtype)
+        return FileTensor(self._blob_for(key, self.sizes[key][0]), 0, shape, stride, dtype)
 
     def _count_one(self) -> None:
         self._count += 1
-        _require_room(self._count // 2)
-        note_progress()
+        if not self._count % _BETWEEN_CHECKS:
+            _require_room(self._count // 2)
+            note_progress()
+
+
+@functools.lru_cache(maxsize=1024)
+def _storage_layout(size: int, itemsize: int, offset: int, shape: Shape, stride: Shape) -> tuple[Shape, Shape]:
+    """Checks a view of a storage of `size` bytes. Returns the shape and the stride to give that storage."""
+    if not len(shape) == len(stride) <= MAX_DIMS or min(size, offset, *shape, *stride) < 0:
+        raise CheckpointError(_IMPOSSIBLE)
+    reach = span(shape, stride) * itemsize
+    if reach and offset * itemsize + reach > size:
+        raise _misfit(shape)
+    extents = shape if reach == size and is_dense(shape, stride) else (size // itemsize,)
+    return extents, row_major(extents)
+
+
+def _misfit(shape: Shape) -> CheckpointError:
+    return CheckpointError(f"the file is damaged: a tensor of shape {tuple(shape)} does not fit its storage")
 
 
 def _may_be_generator(dtype: torch.dtype, size: int) -> bool:

@@ -64,16 +64,16 @@ class ZipIndex:
 
     def start(self, name: str) -> int:
         """The offset of the member's data."""
-        member = self.members[name]
-        if member.flags & _ENCRYPTED or member.method not in (_STORED, _DEFLATED):
+        header, _, size, packed_size, _, flags, method = member = self.members[name]
+        if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
             raise CheckpointError(f"{name} is encrypted, or compressed by a method other than deflate")
-        if member.method == _STORED and member.size != member.packed_size:
+        if method == _STORED and size != packed_size:
             raise _damaged(f"two sizes are given for {name}")
-        if member.header not in self._starts:
-            self._starts[member.header] = self._read_header(member)[0]
-        if self._starts[member.header] + member.packed_size > self._directory:
+        if (start := self._starts.get(header)) is None:
+            start = self._starts[header] = self._read_header(member)[0]
+        if start + packed_size > self._directory:
             raise _damaged(f"{name} runs past its end")
-        return self._starts[member.header]
+        return start
 
     def read(self, name: str, most: int) -> bytearray:
         member, start = self.members[name], self.start(name)
@@ -113,9 +113,9 @@ class ZipIndex:
 
 
 def _member(info: zipfile.ZipInfo) -> Member:
-    name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
-    sizes = info.file_size, info.compress_size
-    return Member(info.header_offset, len(name), *sizes, info.CRC, info.flag_bits, info.compress_type)
+    name, flags = info.orig_filename, info.flag_bits
+    length = len(name.encode()) if flags & _UTF8_NAME else len(name)  # cp437 has one byte for each character
+    return Member(info.header_offset, length, info.file_size, info.compress_size, info.CRC, flags, info.compress_type)
 
 
 class _Directory(io.RawIOBase):
