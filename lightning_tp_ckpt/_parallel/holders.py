@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.names import all_modules, named_tensors
 from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, gather_objects, group_of
 
 
@@ -32,10 +33,10 @@ class Holders:
 
     def __init__(self, model: nn.Module, mesh: DeviceMesh, world: dist.ProcessGroup, timeout: timedelta) -> None:
         self._whole = {axis: group for axis in (DATA, TENSOR) if (group := group_of(mesh, axis)) is not None}
-        wrapped = (module for module in model.modules() if isinstance(module, FSDPModule))
+        wrapped = (module for module in all_modules(model) if isinstance(module, FSDPModule))
         self._under_fsdp = {id(parameter) for module in wrapped for parameter in module.parameters()}
         samples: dict[Hashable, tuple[str, DTensor]] = {}
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        for name, tensor in named_tensors(model).items():
             if isinstance(tensor, DTensor):
                 samples.setdefault(self._kind(tensor), (name, tensor))
         ranks = {axis: dist.get_process_group_ranks(group) for axis, group in self._whole.items()}

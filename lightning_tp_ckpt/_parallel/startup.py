@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from lightning_tp_ckpt._base.errors import format_list
+from lightning_tp_ckpt._base.names import first_names, has_module, named_tensors, prefixed_modules
 from lightning_tp_ckpt._parallel import meta, replicas
 from lightning_tp_ckpt._parallel.failures import on_all_ranks
 from lightning_tp_ckpt._parallel.holders import Holders
@@ -23,7 +24,7 @@ def has_shards(module: nn.Module) -> bool:
 
 
 def refuse_fsdp1(module: nn.Module) -> None:
-    if any(isinstance(inner, FullyShardedDataParallel) for inner in module.modules()):
+    if has_module(module, FullyShardedDataParallel):
         raise TypeError("FullyShardedDataParallel is not supported; use torch.distributed.fsdp.fully_shard")
 
 
@@ -43,23 +44,26 @@ def make_ready(
     timeout: timedelta,
     loaded: Iterable[Tensor],
     common: set[str],
+    lenient: bool = False,
 ) -> Holders:
     """Gives every tensor that is not `loaded` its memory and its values. Every rank must call it.
 
     `common` names the buffers that are older than the sharding, which are therefore meant to be equal on all ranks.
+    With `lenient`, a meta tensor that no initialiser fills stays blank, for a later load.
     """
     seed = first_object(torch.initial_seed(), host.world)
     loaded_ids = set(map(id, loaded))
-    filled = {name for name, tensor in meta.named_tensors(module).items() if id(tensor) in loaded_ids}
+    filled = {name for name, tensor in named_tensors(module).items() if id(tensor) in loaded_ids}
     with on_all_ranks(mesh, timeout):
         meta.materialize(module, device)
         # Modules may hold tensors that are neither parameters nor buffers and that `to` moves, as metrics do.
-        if device.type != "cpu" or not all(t.is_cpu for t in meta.named_tensors(module).values()):
+        if device.type != "cpu" or not all(t.is_cpu for t in named_tensors(module).values()):
             module.to(device)
-        meta.initialize(module, seed)
-    saved = set(map(id, module.state_dict(keep_vars=True).values()))  # also makes FSDP2 return to its shards
+        meta.initialize(module, seed, lenient=lenient)
+    # This also makes FSDP2 return to its shards. An override that saves only some weights may take no arguments.
+    saved = set(map(id, nn.Module.state_dict(module, keep_vars=True).values()))
     holders = Holders(module, mesh, host.world, timeout)
-    tensors = {n: t for n, t in (*module.named_parameters(), *module.named_buffers()) if n not in filled}
+    tensors = {n: t for n, t in first_names(named_tensors(module)).items() if n not in filled}
     if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
         if DATA in host.along:
             raise ValueError(
@@ -86,9 +90,10 @@ def make_ready(
 
 def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each buffer's full name, its module, its name there, and itself."""
-    for path, module in model.named_modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            yield f"{path}.{name}".lstrip("."), module, name, buffer
+    for prefix, module in prefixed_modules(model):
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                yield prefix + name, module, name, buffer
 
 
 def _is_kept(before: Tensor | None, now: Tensor) -> bool:
