@@ -110,7 +110,7 @@ def _settle_kept(recording: Recording, model: nn.Module, scope: DeferredScope, n
                 stand_in.deferred.values = target.detach()  # type: ignore[union-attr]
 
     def stale() -> list[DeferredTensor]:
-        waiting = (t for t in scope.living.values() if t.deferred.values is None and id(t.deferred) not in aliases)
+        waiting = (t for t in scope.living() if t.deferred.values is None and id(t.deferred) not in aliases)
         return [tensor for tensor in waiting if uses_model(tensor.deferred.source)]
 
     if stale():

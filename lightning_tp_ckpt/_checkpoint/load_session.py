@@ -9,9 +9,10 @@ finish                  deferred tensors that someone has kept become ordinary o
 """
 
 import contextlib
+import functools
 import gc
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ from lightning_tp_ckpt._checkpoint.scatter import PARTLY_LOADED, Filler, ReadIte
 from lightning_tp_ckpt._checkpoint.verdict import Findings
 from lightning_tp_ckpt._checkpoint.weights import WeightLoad, bulk_weights
 from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._convert.huggingface import Ignorable
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor
 from lightning_tp_ckpt._formats.candidate import Opened, weights_in
 from lightning_tp_ckpt._formats.dcp_layouts import UngroupedState
@@ -68,8 +70,8 @@ class LoadSession:
         self._file_keys: dict[str, object] = {}
         self._names: dict[str, str] = {}
         self._gathered = False
-        self._weights: WeightLoad | None = None
-        self._optimizers: OptimizerLoad | None = None
+        self._weights: list[WeightLoad] = []
+        self._optimizers: list[OptimizerLoad] = []
         self.findings = Findings()
         self.filled: list[Tensor] = []
 
@@ -82,10 +84,14 @@ class LoadSession:
                     self._assemble()
                 yield self
         except BaseException:
-            if self._weights is not None:
-                self._weights.undo()
-            self._weights = self._optimizers = None
+            for load in reversed(self._weights):
+                load.undo()
+            self._weights, self._optimizers = [], []
             raise
+
+    def user_code(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds hooks, whose expressions may read the model's sharded tensors. Every rank must enter it."""
+        return self._publisher.gathers.agreeing()
 
     def _assemble(self) -> None:
         control = self.control
@@ -159,8 +165,8 @@ class LoadSession:
         return file_weights.preprocessed(self.control, opened, keys, files.prefix, files.preprocess_fn, scope)
 
     def begin_weights(self, model: nn.Module, device: torch.device | None = None) -> WeightLoad:
-        self._weights = WeightLoad(self.control, self._reader, self._publisher, model, device)
-        return self._weights
+        self._weights.append(WeightLoad(self.control, self._reader, self._publisher, model, device))
+        return self._weights[-1]
 
     @without_collection()
     def _record(
@@ -175,21 +181,22 @@ class LoadSession:
         control, keys = self.control, load.keys
         given, absent = [top] if top else [], None
         plain = [file_weights.dequantized(weights, keys) for weights in given]
+        named_top = functools.cache(lambda: naming.named(plain[-1], keys, self._reader))  # it may run converters
         if files.initial:
             alone, absent = control.from_root(
-                lambda: (top is None, naming.lacking_in(plain[0], keys, self._reader) if top else None)
+                lambda: (top is None, naming.lacking(named_top().state, keys, Ignorable(keys.model)) if top else None)
             )
             if alone or absent:
                 given[:0] = initial = self._open_initial(files, alone, keys)
                 plain[:0] = [file_weights.dequantized(weights, keys) for weights in initial]
         # A model that renames or dequantizes by itself expects the file's own entries, as it gets them on one device.
         own_names = len(given) == 1 and has_load_code(keys.model)
-        own_names = own_names and (plain[0] is not given[0] or naming.would_rename(given[0], keys, self._reader))
+        own_names = own_names and (plain[0] is not given[0] or _would_rename(given[0], named_top))
         names: dict[str, str] = {}
         if not load.record_as_is(given[0] if own_names else None, strict):
-            layers = [naming.named(weights, keys, self._reader) for weights in plain]
-            load.record([layer.only(absent) for layer in layers[:-1]] + layers[-1:], strict, training)
-            names = layers[-1].names if layers else {}
+            under = [naming.named(weights, keys, self._reader).only(absent) for weights in plain[:-1]]
+            load.record([*under, named_top()] if plain else [], strict, training)
+            names = named_top().names if plain else {}
         self._names = control.from_root(lambda: naming.followed(self._file_keys, edited, names)) or self._names
         self._file_keys = {}
 
@@ -220,32 +227,36 @@ class LoadSession:
         load = OptimizerLoad(self.control, self._publisher, checkpoint, model, optimizers, self._names, gathered)
         if not by_name and self._names:
             order.remember(model, self._names.values())
-        self._optimizers = load
+        self._optimizers.append(load)
         return load
 
-    def transfer(self) -> None:
-        """Carries out what was recorded."""
+    def transfer(self, more: Sequence[ReadItem] = ()) -> None:
+        """Carries out all that was recorded, for any number of models and optimizers, and fills `more` too."""
         self.control.agree()
-        steps = [step for step in (self._weights, self._optimizers) if step is not None]
-        weights, self._weights, self._optimizers = self._weights, None, None
+        weights = self._weights
+        steps: list[WeightLoad | OptimizerLoad] = [*weights, *self._optimizers]
+        self._weights, self._optimizers = [], []
         self.control.outcome = PARTLY_LOADED
-        self._filler.fill([item for step in steps for item in step.commit()])
+        items = [item for step in steps for item in step.commit()]
+        if len(weights) > 1:  # of a tensor that two models share, the later one's values count
+            items = list({id(item.target): item for item in items}.values())
+        self._filler.fill([*items, *more])
         for step in steps:
             step.finish()
-        if weights is not None:
-            self.findings, self.filled = weights.findings, weights.filled
+        if weights:
+            self.findings, self.filled = weights[-1].findings, weights[-1].filled
 
     def finish(self) -> None:
         """Ends a load that went well. The caller must have let go of the checkpoint, or all of it is read."""
         control, scopes = self.control, (self._publisher.scope, self._reader.scope)
         self._opened, self._file_keys = None, {}
-        if any(tensor.deferred.values is None for scope in scopes for tensor in scope.living.values()):
+        if any(tensor.deferred.values is None for scope in scopes for tensor in scope.living()):
             gc.collect()
         items = _allocate_kept(self._publisher.scope)
         if control.share(bool(items), any):
             self._filler.fill(items)
         for scope in scopes:
-            for tensor in reversed(list(scope.living.values())):  # a view holds on to the tensor that it came from
+            for tensor in reversed(scope.living()):  # a view holds on to the tensor that it came from
                 tensor.become(tensor.real_view())
         control.agree()
         if control.rank == 0:
@@ -271,6 +282,14 @@ class LoadSession:
         return time.perf_counter() - self._started
 
 
+def _would_rename(weights: Weights, named: Callable[[], Weights]) -> bool:
+    """Whether giving the weights the model's names changes a key, or is refused."""
+    try:
+        return list(named().state) != list(weights.state)
+    except CheckpointError:
+        return True
+
+
 def _bulk(tree: object) -> set[int]:
     if not isinstance(tree, Mapping):
         return set()
@@ -281,7 +300,7 @@ def _bulk(tree: object) -> set[int]:
 def _allocate_kept(scope: DeferredScope) -> list[ReadItem]:
     """Gives memory to the deferred tensors that are still referred to. Aliases stay aliases."""
     by_storage: dict[int, list[DeferredTensor]] = {}
-    for tensor in list(scope.living.values()):
+    for tensor in scope.living():
         if tensor.deferred.values is None:
             by_storage.setdefault(id(tensor.deferred), []).append(tensor)
     items = []

@@ -76,7 +76,7 @@ class OptimizerLoad:
         self._optimizers, self._model = optimizers, model
         ours = metadata.metadata_of(checkpoint)
         found = metadata.optimizer_states(checkpoint), ours.get("optimizer_param_names"), ours.get("optimizer_shards")
-        self._states, saved_names, self._shards = publisher.publish(found, lambda tree: bulk_state(tree[0]))
+        self._states, saved_names, self._shards = publisher.publish_for_reading(found, lambda t: bulk_state(t[0]))
         if self._states is None:
             raise CheckpointError("it holds no optimizer state\nLoad it without an optimizer.")
         if len(self._states) != len(optimizers):
@@ -167,7 +167,7 @@ def _renumbered(
     for live, paired, ids in zip(optimizer.param_groups, match.groups, match.ids, strict=True):
         numbers = range(count, count := count + len(ids))
         settings = {key: value for key, value in saved["param_groups"][paired].items() if key != "param_names"}
-        settings = allocator.placed(settings, ("param_groups", paired), among=live["params"])
+        settings = allocator.placed(settings | {"params": None}, ("param_groups", paired), among=live["params"])
         # torch searches this for each tensor, which in a list would take quadratic time.
         groups.append(settings | {"params": numbers if allocator.by_torch else list(numbers)})
         for number, parameter, saved_id in zip(numbers, live["params"], ids, strict=True):

@@ -1,7 +1,8 @@
 """Gives every rank what rank 0 holds, with deferred tensors whose values stay behind until they are needed."""
 
+import hashlib
 import pickle
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,19 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.trees import freeze, thaw
+from lightning_tp_ckpt._checkpoint.live_gathers import LiveGathers
 from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._comm.fetch_server import TensorFetchServer
 from lightning_tp_ckpt._deferred import sources, views
 from lightning_tp_ckpt._deferred.evaluator import Evaluator, Request
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor, LiveTensor, PublishedTensor, TensorSource
-from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredStorage, DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import (
+    DeferredScope,
+    DeferredStorage,
+    DeferredTensor,
+    is_dense_tensor,
+    source_of,
+)
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._sharding.boxes import Box, Shape
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
@@ -24,14 +32,19 @@ from lightning_tp_ckpt._sharding.dtensors import gather_whole
 _GENERATOR_BYTES, _SMALL_BYTES, _ALL_SMALL_BYTES = 2**16, 2**20, 8 * 2**20
 
 
-class _Token(NamedTuple):
-    """A tensor as it travels: its values, or a view of a numbered storage."""
+_Geometry = tuple[Shape, Shape, int]
 
-    source: TensorSource
-    storage: int
-    geometry: tuple[Shape, Shape, int] | None
-    trainable: bool | None
-    """`requires_grad` of a `Parameter`, and `None` for any other tensor."""
+
+class _Packed(NamedTuple):
+    """A tree as it travels. The rows are plain tuples, which pickle several times as fast as named ones."""
+
+    frame: bytes
+    storages: list[tuple[int, Shape, torch.dtype]]
+    """The fields of a `PublishedTensor` for each."""
+    tensors: list[InMemoryTensor | tuple[int, _Geometry | None]]
+    """The values; or the index of a storage, and the tensor's place in it unless it is all of it."""
+    parameters: dict[int, bool]
+    """`requires_grad` of those tensors that are a `Parameter`."""
 
 
 class Publisher:
@@ -43,6 +56,7 @@ class Publisher:
         self._server = TensorFetchServer(control, lambda s, box, out: reader.read_checked(self.resolved(s), box, out))
         self._evaluator = Evaluator(self._fetch)
         self.scope = DeferredScope(self._read)
+        self.gathers = LiveGathers(control)
 
     @property
     def bytes_sent(self) -> int:
@@ -59,18 +73,24 @@ class Publisher:
 
         `bulk(tree)` gives the ids of tensors that a planned transfer will move, and that stay deferred however small.
         """
-        frame, tokens = self._control.from_root(lambda: self._pack(tree, bulk(tree)))
-        storages: dict[int, DeferredStorage] = {}
-        tensors = []
-        for source, number, geometry, trainable in tokens:
-            if isinstance(source, InMemoryTensor):
-                tensor = source.values
+        packed = self._control.from_root(lambda: self._pack(tree, bulk(tree)))
+        storages = [DeferredStorage(PublishedTensor(*fields), self.scope) for fields in packed.storages]
+        tensors: list[Tensor] = []
+        for row in packed.tensors:
+            if isinstance(row, InMemoryTensor):
+                tensors.append(row.values)
             else:
-                storage = storages.get(number) or storages.setdefault(number, DeferredStorage(source, self.scope))
-                shape, stride, offset = geometry or (source.shape, None, 0)
-                tensor = DeferredTensor.over(storage, shape, stride, offset, source.dtype)
-            tensors.append(tensor if trainable is None else nn.Parameter(tensor, trainable))
-        return thaw(frame, tensors)
+                storage, geometry = storages[row[0]], row[1]
+                shape, stride, offset = geometry or (storage.source.shape, None, 0)
+                tensors.append(DeferredTensor.over(storage, shape, stride, offset, storage.source.dtype))
+        for number, trainable in packed.parameters.items():
+            tensors[number] = nn.Parameter(tensors[number], trainable)
+        return thaw(packed.frame, tensors)
+
+    def publish_for_reading(self, tree: object, bulk: Callable[[Any], Collection[int]]) -> Any:
+        """Like `publish`, but makes no copy if every rank has an equal `tree` already, as when no hook edited it."""
+        is_shared = self._control.share(_digest(tree), lambda digests: None not in digests and len(set(digests)) == 1)
+        return tree if is_shared else self.publish(tree, bulk)
 
     def resolved(self, source: TensorSource) -> TensorSource:
         """On rank 0: the expression in terms of files and memory."""
@@ -78,7 +98,7 @@ class Publisher:
             return self._published[source.number]
         return views.substituted(source, lambda leaf: self.resolved(leaf) if type(leaf) is PublishedTensor else leaf)
 
-    def _pack(self, tree: object, bulk: Collection[int]) -> tuple[bytes, list[_Token]]:
+    def _pack(self, tree: object, bulk: Collection[int]) -> _Packed:
         def picked(tensor: Tensor) -> Tensor | None:
             if type(tensor) is DeferredTensor:
                 return tensor
@@ -91,33 +111,55 @@ class Publisher:
         small = _small({number: tensor for number, tensor in enumerate(tensors) if _may_travel(tensor, bulk)})
         values = self._reader.read_whole(self.resolved(_source(tensors[number])) for number in small)
         inline = dict(zip(small, values, strict=True))
-        numbered: dict[Hashable, tuple[TensorSource, int]] = {}
-        tokens = []
+        packed = _Packed(frame, [], [], {})
+        places: dict[int, int] = {}
         for number, tensor in enumerate(tensors):
-            trainable = tensor.requires_grad if type(tensor) is nn.Parameter or "_is_param" in vars(tensor) else None
+            if (trainable := _trainable(tensor)) is not None:
+                packed.parameters[number] = trainable
             if number in inline:
-                tokens.append(_Token(InMemoryTensor(inline[number]), -1, None, trainable))
+                packed.tensors.append(InMemoryTensor(inline[number]))
                 continue
             key, source, geometry = _as_view(tensor)
-            if key not in numbered:
-                numbered[key] = self._numbered(source), len(numbered)
-            tokens.append(_Token(*numbered[key], geometry, trainable))
-        return frame, tokens
+            if key not in places:
+                places[key] = len(packed.storages)
+                packed.storages.append((self._number(source), source.shape, source.dtype))
+            packed.tensors.append((places[key], geometry))
+        return packed
 
-    def _numbered(self, source: TensorSource) -> PublishedTensor:
+    def _number(self, source: TensorSource) -> int:
         if type(source) is PublishedTensor:
-            return source
+            return source.number
         self._published.append(source if type(source) is sources.FileTensor else self.resolved(source))
-        return PublishedTensor(len(self._published) - 1, source.shape, source.dtype)
+        return len(self._published) - 1
 
     def _read(self, source: TensorSource, box: Box, out: Tensor) -> None:
-        source = with_live_values(source)
+        source = with_live_values(source, self.gathers.whole)
         with torch.inference_mode():  # may write to every kind of tensor
             self._evaluator.read_in_steps(source, box, out)
 
     def _fetch(self, requests: list[Request]) -> None:
         for request in requests:
             self._server.fetch(*request)
+
+
+def _digest(tree: object) -> bytes | None:
+    """Equal on ranks whose trees are equal. `None` unless each tensor in it is still a whole published one."""
+
+    def token(tensor: Tensor) -> tuple[int, bool | None]:
+        source = source_of(tensor)
+        if type(source) is not PublishedTensor:
+            raise LookupError
+        return source.number, _trainable(tensor)
+
+    try:
+        return hashlib.sha256(pickle.dumps(freeze(tree, token))).digest()
+    except Exception:  # also if it cannot be pickled, which matters on rank 0 alone
+        return None
+
+
+def _trainable(tensor: Tensor) -> bool | None:
+    """`requires_grad` of a `Parameter`, and `None` for any other tensor."""
+    return tensor.requires_grad if type(tensor) is nn.Parameter or "_is_param" in tensor.__dict__ else None
 
 
 def _may_travel(tensor: Tensor, bulk: Collection[int]) -> bool:
@@ -142,7 +184,7 @@ def _source(tensor: Tensor) -> TensorSource:
     return tensor.source() if isinstance(tensor, DeferredTensor) else InMemoryTensor(tensor)
 
 
-def _as_view(tensor: Tensor) -> tuple[Hashable, TensorSource, tuple[Shape, Shape, int] | None]:
+def _as_view(tensor: Tensor) -> tuple[int, TensorSource, _Geometry | None]:
     """A key that aliases share, the source of their storage, and the tensor's place there unless it is all of it."""
     whole = isinstance(tensor, DeferredTensor) and tensor.is_whole()
     if not isinstance(tensor, DeferredTensor) or not (whole or tensor.is_plain_view()):
@@ -157,7 +199,7 @@ def uses_model(source: TensorSource) -> bool:
     return type(source) is not PublishedTensor and any(type(leaf) is LiveTensor for leaf in sources.leaves(source))
 
 
-def with_live_values(source: TensorSource) -> TensorSource:
+def with_live_values(source: TensorSource, gather: Callable[[Tensor], Tensor] = gather_whole) -> TensorSource:
     """The expression with the model's tensors whole. For a DTensor that is a collective call over its mesh."""
     gathered: dict[int, InMemoryTensor] = {}
 
@@ -166,7 +208,7 @@ def with_live_values(source: TensorSource) -> TensorSource:
             return leaf
         if leaf.tensor.is_meta:
             raise CheckpointError("the model's load code reads a tensor that is on the meta device, without values")
-        return gathered.get(id(leaf)) or gathered.setdefault(id(leaf), InMemoryTensor(gather_whole(leaf.tensor)))
+        return gathered.get(id(leaf)) or gathered.setdefault(id(leaf), InMemoryTensor(gather(leaf.tensor)))
 
     return views.substituted(source, whole) if uses_model(source) else source
 

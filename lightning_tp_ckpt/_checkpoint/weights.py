@@ -9,7 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._base.names import named_parameters, named_tensors
 from lightning_tp_ckpt._checkpoint import naming, verdict
+from lightning_tp_ckpt._checkpoint.adapter_load import AdapterLoad
 from lightning_tp_ckpt._checkpoint.applying import apply_recording
 from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys, memory_key, versions_of, with_versions
 from lightning_tp_ckpt._checkpoint.naming import Weights
@@ -47,6 +49,7 @@ class WeightLoad:
         self._own: dict[str, Tensor] = {}
         self._unused: list[str] = []
         self.keys = ModelKeys(model, control)
+        self._adapters = AdapterLoad(self.keys, control)
         self.findings = Findings()
         self.filled: list[Tensor] = []
 
@@ -97,6 +100,7 @@ class WeightLoad:
 
     def record(self, layers: Sequence[Weights], strict: bool, training: bool) -> None:
         """Runs the model's load code on rank 0's `layers`, which have the model's names. Raises if they do not fit."""
+        self._adapters.prepare(layers)
         if (problem := self._record(layers, strict, training=training)) is not None:
             raise problem
         naming.announce(layers)
@@ -116,17 +120,18 @@ class WeightLoad:
         state.update({name: self._deferred(value) for name, value in self._own.items()})
         state = keys.as_the_model_names_it(state)
         self.findings = found = Findings()
-        try:
-            recording.run(state, strict, lambda lists: self._review(lists, state))
-        except Exception as error:
-            if self._lists is not None:
+        with self._publisher.gathers.agreeing():
+            try:
+                recording.run(state, strict, lambda lists: self._review(lists, state))
+            except Exception as error:
+                if self._lists is not None:
+                    self._note_keys()
+                if not (isinstance(error, RuntimeError) and found.read_error(error)):
+                    if not as_is:
+                        raise
+                    found.errors.append(str(error))
+            else:
                 self._note_keys()
-            if not (isinstance(error, RuntimeError) and found.read_error(error)):
-                if not as_is:
-                    raise
-                found.errors.append(str(error))
-        else:
-            self._note_keys()
         self._note_dtypes(recording)
         self._agree(strict)
         files = {layer.label: layer.state for layer in layers}
@@ -139,7 +144,7 @@ class WeightLoad:
         if wrong := [key for key, value in held.items() if isinstance(value, DTensor) or value.is_meta]:  # type: ignore[attr-defined]
             raise CheckpointError(f"{wrong[0]} is a meta tensor or a DTensor, and has no whole value to load")
         if held:
-            tensors = meta.named_tensors(self._model).values()
+            tensors = named_tensors(self._model).values()
             memory = {memory_key(t)[0] for t in tensors if is_dense_tensor(t) and not nn.parameter.is_lazy(t)}  # type: ignore[index]
             copies = {key: value.clone() for key, value in held.items() if memory_key(value)[0] in memory}  # type: ignore
             return with_versions(state | copies, versions_of(state))
@@ -157,9 +162,10 @@ class WeightLoad:
         self._lists, plain = lists, self.keys.plain
         if any(lists):
             ignorable, is_written = huggingface.Ignorable(self._model), self._recording.is_written
-            written = {plain(name) for name, now in meta.named_tensors(self._model).items() if is_written(now)}
+            written = {plain(name) for name, now in named_tensors(self._model).items() if is_written(now)}
             written = {self.keys.own[name].tie for name in written if name in self.keys.own}
             excused = {name for name, entry in self.keys.own.items() if entry.tie in written}
+            excused |= self._adapters.excused
             missing, unexpected = lists
             missing[:] = [key for key in missing if plain(key) not in excused and not ignorable.if_missing(plain(key))]
             unexpected[:] = [key for key in unexpected if not ignorable.if_extra(plain(key))]
@@ -201,7 +207,9 @@ class WeightLoad:
     def commit(self) -> list[ReadItem]:
         assert self._recording is not None
         seed = self._control.from_root(torch.initial_seed)
-        items = apply_recording(self._recording, self._model, self._publisher.scope, self._device, self._moves, seed)
+        scope = self._publisher.scope
+        with self._publisher.gathers.agreeing():
+            items = apply_recording(self._recording, self._model, scope, self._device, self._moves, seed)
         self.filled = [item.target for item in items]
         return items
 
@@ -209,6 +217,7 @@ class WeightLoad:
         """After the transfer."""
         assert self._recording is not None
         meta.mark_filled(self._model)
+        self._adapters.finish()
         self._recording.run_post_hooks()
         if self.findings.missing or self.findings.unexpected:  # a post-hook may have excused some
             self._note_keys()
@@ -220,7 +229,7 @@ class WeightLoad:
 
 def _home_device(model: nn.Module) -> torch.device:
     """Where a model that is partly on the meta device belongs."""
-    tensors = [tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor)]
+    tensors = [tensor for tensor in named_parameters(model).values() if not nn.parameter.is_lazy(tensor)]
     if (real := next((t.device for t in tensors if t.is_cuda), None)) is not None:
         return real
     on_gpu = any(isinstance(t, DTensor) and t.device_mesh.device_type == "cuda" for t in tensors)

@@ -29,7 +29,19 @@ class DeferredScope:
 
     def __init__(self, read: Callable[[TensorSource, Box, Tensor], None]) -> None:
         self.read = read
-        self.living: weakref.WeakValueDictionary[int, DeferredTensor] = weakref.WeakValueDictionary()
+        # Not a `WeakValueDictionary`, which runs Python code whenever one of its values is added or dies.
+        self._made: dict[int, weakref.ref[DeferredTensor]] = {}
+
+    def add(self, tensor: "DeferredTensor") -> None:
+        self._made.pop(id(tensor), None)  # that of a dead tensor, whose place in the order it must not take
+        self._made[id(tensor)] = weakref.ref(tensor)
+
+    def remove(self, tensor: "DeferredTensor") -> None:
+        self._made.pop(id(tensor), None)
+
+    def living(self) -> list["DeferredTensor"]:
+        """The tensors that something still refers to, oldest first."""
+        return [tensor for reference in list(self._made.values()) if (tensor := reference()) is not None]
 
     def evaluate(self, source: TensorSource, device: torch.device = CPU) -> Tensor:
         values = allocate(source.shape, source.dtype, device)
@@ -73,10 +85,10 @@ class DeferredTensor(Tensor):
         dtype: torch.dtype,
         device: torch.device = CPU,
     ) -> "DeferredTensor":
-        """A view of a storage. Without `stride` it is all of the storage's source."""
+        """A view of a storage. Without `stride` it is all of the storage's source, and has its dtype."""
         self = Tensor._make_wrapper_subclass(DeferredTensor, shape, stride, offset or None, dtype=dtype, device=device)
         self.deferred, self._whole_shape = storage, storage.source.shape if stride is None else None
-        storage.scope.living[id(self)] = self
+        storage.scope.add(self)
         return self
 
     def source(self) -> TensorSource:
@@ -108,7 +120,7 @@ class DeferredTensor(Tensor):
     def is_whole(self) -> bool:
         """Whether the tensor is exactly its storage's source."""
         source = self.deferred.source
-        if self._whole_shape is source.shape and self.dtype is source.dtype:
+        if self._whole_shape is source.shape:
             return True
         shaped = self.shape == source.shape and self.is_contiguous() and not self.storage_offset()
         return shaped and self.is_plain_view()
@@ -132,7 +144,7 @@ class DeferredTensor(Tensor):
 
     def become(self, ordinary: Tensor) -> None:
         """Turns this very object into `ordinary`, so that whoever has kept it keeps an ordinary tensor."""
-        self.deferred.scope.living.pop(id(self), None)
+        self.deferred.scope.remove(self)
         new = nn.Parameter(ordinary, self.requires_grad) if isinstance(self, nn.Parameter) else ordinary
         vars(new).update(
             {key: value for key, value in vars(self).items() if key not in ("deferred", "_whole_shape", "_is_param")}

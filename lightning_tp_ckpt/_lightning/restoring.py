@@ -5,6 +5,7 @@ Lightning stops twice on the way: to start the ranks after `_select`, and to bui
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -112,6 +113,7 @@ class Restorer:
         self._strategy._before_restore()
         self._restore_from(self._agreed_location(), weights_only)
 
+    @without_collection()
     def _restore_from(self, location: Location | None, weights_only: bool | None) -> None:
         connector, self.filled = self._connector, []
         if location is None:
@@ -126,12 +128,12 @@ class Restorer:
             connector._loaded_checkpoint = {}
             self._load_weight_files()
             return
-        with self._together():
-            with patches.wrapped(self._module, "on_load_checkpoint", _with_sharded_copies):
+        with self._together() as session:
+            with patches.wrapped(self._module, "on_load_checkpoint", functools.partial(_run_hook, session)):
                 connector.restore_model()
             connector.restore_datamodule()
             self._prepare_averaging(connector._loaded_checkpoint)
-            with ShardedCopies():
+            with session.user_code(), ShardedCopies():
                 connector.restore_callbacks()
 
     def open(self, location: Location, weights_only: bool | None) -> Checkpoint:
@@ -284,6 +286,6 @@ def _is_run(tree: object, fitting: bool) -> bool:
     return "global_step" in tree or (has_optimizers and fitting)
 
 
-def _with_sharded_copies(hook: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
-    with ShardedCopies():
+def _run_hook(session: LoadSession, hook: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
+    with session.user_code(), ShardedCopies():
         hook(checkpoint)
