@@ -1,7 +1,7 @@
 """Puts the ranks' checkpoint dicts together: one tree on rank 0, and each rank's tensors under shared names."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from isal.isal_zlib import crc32
@@ -22,7 +22,7 @@ from lightning_tp_ckpt._deferred.tensor import real
 from lightning_tp_ckpt._formats.writer import WriteItem
 from lightning_tp_ckpt._sharding.layout import local, locate, settled
 
-_WEIGHT_SECTIONS = ("state_dict", "current_model_state")
+WEIGHT_SECTIONS = ("state_dict", "current_model_state")
 
 
 def plain_state_dict(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,22 +74,50 @@ def _relabelled(state: Mapping[str, Any], labels: Mapping[Any, Any]) -> dict[str
     return {**state, "state": {labels.get(p, p): value for p, value in state["state"].items()}, "param_groups": groups}
 
 
-class SaveManifest:
+class SavedTensors:
+    """The tensors of one save. `tensors` maps the name of a `WriteItem` to this rank's tensor for it."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[Hashable, Tensor] = {}
+        self._items: dict[Hashable, WriteItem] = {}
+        self._seen: list[Tensor] = []  # alive, so that no other tensor takes their identity
+
+    def share(self, control: ControlGroup, tree: Mapping[str, object], whole_entries: Collection[str] = ()) -> None:
+        """Every rank names the DTensors in its own `tree` by their places, and all tensors in `whole_entries`."""
+        shared = [(p, t) for p, t in _tensors_by_entry(tree) if isinstance(t, DTensor) or p[0] in whole_entries]
+        control.agree()
+        for number, (path, tensor) in enumerate(shared):
+            # An optimizer that is saved as an object has parameters for keys, which mean nothing to another rank.
+            self._item(tensor, tuple(f"<{number}>" if isinstance(key, Tensor) else key for key in path))
+
+    def item_for(self, tensor: Tensor) -> WriteItem:
+        """On rank 0: the item of a tensor in `tree`. A plain tensor is saved as rank 0 has it."""
+        return self._item(real(tensor), ("rank 0", len(self.tensors)))
+
+    def _item(self, tensor: Tensor, name: Hashable) -> WriteItem:
+        key = identity(local(tensor)), tensor.shape, tensor.is_conj(), tensor.is_neg()
+        if key not in self._items:
+            if tensor.is_meta:
+                raise CheckpointError(f"a tensor of shape {tuple(tensor.shape)} is on the meta device, without values")
+            self._items[key] = WriteItem(name, tuple(tensor.shape), tensor.dtype)
+            self.tensors[name] = settled(tensor) if isinstance(tensor, DTensor) else tensor.resolve_conj().resolve_neg()
+            self._seen.append(tensor)
+        return self._items[key]
+
+
+class SaveManifest(SavedTensors):
     """Every rank makes one from its own `checkpoint`; `groups` are the names in its optimizers' groups.
 
-    Only rank 0's `tree` is saved. It has a `WriteItem` in the place of each tensor of another pipeline stage. `tensors`
-    maps an item's name to this rank's tensor for it, and has every DTensor of the tree.
+    Only rank 0's `tree` is saved. It has a `WriteItem` in the place of each tensor of another pipeline stage.
     """
 
     def __init__(
         self, control: ControlGroup, checkpoint: Mapping[str, Any], model: nn.Module, groups: list[Groups]
     ) -> None:
+        super().__init__()
         self._control, self._model = control, model
         self.tree = dict(checkpoint)
-        self.tensors: dict[Hashable, Tensor] = {}
-        self._items: dict[Hashable, WriteItem] = {}
-        self._seen: list[Tensor] = []  # alive, so that no other tensor takes their identity
-        sections = [key for key in _WEIGHT_SECTIONS if isinstance(self.tree.get(key), Mapping)]
+        sections = [key for key in WEIGHT_SECTIONS if isinstance(self.tree.get(key), Mapping)]
         for key in sections:
             self.tree[key] = plain_state_dict(model, self.tree[key])
         groups = groups if self.tree.get("optimizer_states") else []
@@ -109,29 +137,10 @@ class SaveManifest:
                 _require_joinable(state)
             self.tree["optimizer_states"] = list(map(by_name, self.tree["optimizer_states"], names))
             sections.append("optimizer_states")
-        shared = [
-            (p, t) for p, t in _tensors_by_entry(self.tree) if isinstance(t, DTensor) or (staged and p[0] in sections)
-        ]
-        control.agree()
-        for path, tensor in shared:
-            self._item(tensor, path)
+        self.share(control, self.tree, sections if staged else ())
         if staged:
             self._refuse_diverged([name for held, _ in stages for name in held])
             self._join_stages({key: self.tree[key] for key in sections}, [groups for _, groups in stages])
-
-    def item_for(self, tensor: Tensor) -> WriteItem:
-        """On rank 0: the item of a tensor in `tree`. A plain tensor is saved as rank 0 has it."""
-        return self._item(real(tensor), ("rank 0", len(self.tensors)))
-
-    def _item(self, tensor: Tensor, name: Hashable) -> WriteItem:
-        key = identity(local(tensor)), tensor.shape, tensor.is_conj(), tensor.is_neg()
-        if key not in self._items:
-            if tensor.is_meta:
-                raise CheckpointError(f"a tensor of shape {tuple(tensor.shape)} is on the meta device, without values")
-            self._items[key] = WriteItem(name, tuple(tensor.shape), tensor.dtype)
-            self.tensors[name] = settled(tensor) if isinstance(tensor, DTensor) else tensor.resolve_conj().resolve_neg()
-            self._seen.append(tensor)
-        return self._items[key]
 
     def _refuse_diverged(self, held: list[str]) -> None:
         """A parameter that several stages hold is saved once, which is right only if their copies are equal."""
@@ -157,7 +166,7 @@ class SaveManifest:
         if self._control.rank:
             return
         outlines = [outline for _, outline in stages]
-        for key in sections.keys() & set(_WEIGHT_SECTIONS):
+        for key in sections.keys() & set(WEIGHT_SECTIONS):
             merged = sections[key]
             for theirs, _ in stages[1:]:
                 merged.update({name: value for name, value in theirs[key].items() if name not in merged})

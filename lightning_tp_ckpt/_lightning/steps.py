@@ -6,9 +6,11 @@ from datetime import timedelta
 
 import lightning.pytorch as pl
 import torch.distributed as dist
-from torch import Tensor
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_tp_ckpt._comm.control import collective_timeout
 from lightning_tp_ckpt._lightning import metrics, private
 from lightning_tp_ckpt._lightning.grad_sync import GradSync
 from lightning_tp_ckpt._parallel import dropout
@@ -16,6 +18,11 @@ from lightning_tp_ckpt._parallel.batches import BatchSync
 from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, HostGroups, group_of, new_group_along, sizes_of
 from lightning_tp_ckpt._parallel.replicas import BufferSync
+
+
+def timeout_in_force(given: timedelta | None) -> timedelta:
+    """The strategy's timeout if one was chosen. Else the process group's, which the script may have made itself."""
+    return collective_timeout() if given is None or given == default_pg_timeout else given
 
 
 class Groups:
@@ -33,6 +40,15 @@ class Groups:
         if sizes_of(mesh)[DATA] > 1:
             self.gradients = new_group_along(mesh, DATA, timeout)
 
+    def may_overlap(self, model: nn.Module, holders: Holders) -> bool:
+        """Whether gradients may be averaged while the backward pass is still running.
+
+        FSDP2 makes calls across the replicas during that pass. One replica could start a bucket before such a call
+        and another after it, and on CUDA two calls in different orders can block each other.
+        """
+        replicas = group_of(self.mesh, DATA)
+        return replicas is not None and all(holders.group(p, DATA) is replicas for p in model.parameters())
+
 
 class Steps:
     """For one `fit`, `validate`, `test` or `predict`, once the model is sharded. `stack` ends with the run."""
@@ -45,10 +61,7 @@ class Steps:
         self._batch_sync = BatchSync(self._mesh, host, device) if sync_batches else None
         self._sync_buffers = BufferSync(self._module, holders, host)
         self._has_stepped = False
-        # FSDP2 makes calls across the replicas during the backward pass. One replica could start a bucket before
-        # such a call and another after it, and on CUDA two calls in different orders can block each other.
-        replicas = group_of(self._mesh, DATA)
-        overlaps = all(holders.group(parameter, DATA) is replicas for parameter in self._module.parameters())
+        overlaps = groups.may_overlap(self._module, holders)
         self.gradients = GradSync(trainer, self._mesh, holders, host, groups.gradients if overlaps else None)
         if TENSOR in host.along:
             stack.enter_context(dropout.watching_local_shards(self._module, host.along[TENSOR], device))

@@ -5,13 +5,14 @@ learn which were unused, and regroups its buckets after the first step, which ch
 """
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_tp_ckpt._base.names import all_modules, first_names, named_parameters
 from lightning_tp_ckpt._parallel.buckets import BackwardPass, Bucket, BucketPlan, Transfer, grad_dtype, place_gradient
 from lightning_tp_ckpt._parallel.holders import Holders, slice_count
 from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, HostGroups, gather_objects
@@ -34,15 +35,23 @@ class GradientAverager:
 
     Args:
         overlap_group: The replicas' group for this purpose alone. Without it, nothing starts before `complete`.
+        on_arrival: Called within the backward pass for each gradient that will have to be averaged.
     """
 
     def __init__(
-        self, model: nn.Module, holders: Holders, host: HostGroups, overlap_group: dist.ProcessGroup | None
+        self,
+        model: nn.Module,
+        holders: Holders,
+        host: HostGroups,
+        overlap_group: dist.ProcessGroup | None,
+        on_arrival: Callable[[], None] = lambda: None,
     ) -> None:
         self._holders, self._host, self._overlap_group = holders, host.along.get(DATA), overlap_group
-        self._places = {id(parameter): place for place, parameter in enumerate(reversed(list(model.parameters())))}
+        self._on_arrival = on_arrival
+        parameters = first_names(named_parameters(model)).values()
+        self._places = {id(parameter): place for place, parameter in enumerate(reversed(parameters))}
         self._sparse = {
-            id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
+            id(m.weight) for m in all_modules(model) if isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse
         }
         self._plans: dict[tuple[int, ...], BucketPlan] = {}
         self._hooks: dict[Tensor, RemovableHandle] = {}
@@ -73,6 +82,10 @@ class GradientAverager:
         if current is not None:
             self._complete(current)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._pass is not None
+
     def abandon(self) -> None:
         """Forgets a backward pass that raised."""
         self._pass = None
@@ -93,6 +106,7 @@ class GradientAverager:
 
     def _arrived(self, parameter: Tensor) -> None:
         self._averaged.pop(id(parameter), None)
+        self._on_arrival()
         if self._pass is not None:
             with torch.no_grad():
                 self._pass.arrived(parameter, self._place(parameter))

@@ -59,7 +59,7 @@ class BatchSync:
         if not self._warned and dist.get_rank() == 0:
             log.warning(
                 f"The ranks along {axis!r} loaded different batches, so all will use the first one's. If a sampler "
-                "splits the data by global rank, give it trainer.distributed_sampler_kwargs instead."
+                "splits the data by global rank, give it the strategy's distributed_sampler_kwargs instead."
             )
         self._warned = True
 

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Shard, _random
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.names import all_modules
 from lightning_tp_ckpt._parallel.layers import is_transposed
 from lightning_tp_ckpt._parallel.mesh import TENSOR
 from lightning_tp_ckpt._sharding.layout import axis_names
@@ -25,9 +26,8 @@ _IS_SHARD = "_tp_ckpt_is_shard"
 _DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # not those that drop whole channels, which may lie across shards
 
 
-@contextlib.contextmanager
-def tracking_dtensors(mesh: DeviceMesh) -> Iterator[None]:
-    """Gives torch the tracker that its random operations on DTensors consult, and takes it back afterwards.
+def track_dtensors(mesh: DeviceMesh) -> None:
+    """Gives torch the tracker that its random operations on DTensors consult.
 
     Left alone on CUDA, the first such operation would broadcast rank 0's generator to the whole world: replicas would
     share masks, and stages that draw nothing would never answer. On CPUs torch has none, and all shards draw alike.
@@ -37,6 +37,13 @@ def tracking_dtensors(mesh: DeviceMesh) -> Iterator[None]:
         _random._rng_tracker = _CpuTracker()  # type: ignore[assignment]
     elif before is None or isinstance(before, _CpuTracker):
         _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+
+
+@contextlib.contextmanager
+def tracking_dtensors(mesh: DeviceMesh) -> Iterator[None]:
+    """`track_dtensors` for a while."""
+    before = _random._rng_tracker
+    track_dtensors(mesh)
     try:
         yield
     finally:
@@ -102,7 +109,7 @@ def watching_local_shards(model: nn.Module, host_group: dist.ProcessGroup, devic
         host_group: The tensor-parallel ranks' group for CPU tensors.
     """
     with contextlib.ExitStack() as stack:
-        if any(isinstance(module, _DROPOUTS) and module.p for module in model.modules()):
+        if any(isinstance(module, _DROPOUTS) and module.p for module in all_modules(model)):
             _draw_apart_on_outputs(model, host_group, stack)
         _realign_after_uneven_shards(model, host_group, device, stack)
         yield
@@ -163,10 +170,12 @@ def _realign_after_uneven_shards(
             dist.broadcast(state := _state(device), group=host_group, group_src=0)
             _set_state(state, device)
 
-    for module in model.modules():
+    for module in all_modules(model):
         weight = module._parameters.get("weight")
         if isinstance(weight, DTensor) and (isinstance(module, nn.Linear) or is_transposed(module)):
             dim = 1 - is_transposed(module)
-            by_axis = dict(zip(axis_names(weight.device_mesh), weight.placements, strict=False))
-            if by_axis.get(TENSOR) == Shard(dim) and weight.shape[dim] % host_group.size():
+            is_uneven = weight.shape[dim] % host_group.size()
+            if is_uneven and (TENSOR, Shard(dim)) in zip(
+                axis_names(weight.device_mesh), weight.placements, strict=False
+            ):
                 stack.enter_context(module.register_forward_hook(realign))

@@ -9,15 +9,24 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
+from lightning_tp_ckpt._base.options import require_count
+
 PIPELINE, DATA, TENSOR = "pipeline_parallel", "data_parallel", "tensor_parallel"
 
 Size = int | Literal["auto"]
 T = TypeVar("T")
 
 
+def check_sizes(data: Size, tensor: Size) -> None:
+    for name, size in (("tensor_parallel_size", tensor), ("data_parallel_size", data)):
+        if size != "auto":
+            require_count(name, size)
+
+
 def axis_sizes(pipeline: int, data: Size, tensor: Size, world: int, per_node: int) -> dict[str, int]:
     """The mesh's axes in order. There is a pipeline axis only if there are stages."""
-    asked = f"pipeline_parallel_size={pipeline}, data_parallel_size={data!r} and tensor_parallel_size={tensor!r}"
+    asked = f"data_parallel_size={data!r} and tensor_parallel_size={tensor!r}"
+    asked = f"pipeline_parallel_size={pipeline}, {asked}" if pipeline > 1 else asked
     stage = world // pipeline
     if tensor == "auto":
         tensor = math.gcd(per_node, stage) if data == "auto" else stage // data

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.memory import flat_bytes
+from lightning_tp_ckpt._base.names import prefixed_modules
 from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.mesh import DATA, HostGroups, gather_objects
 from lightning_tp_ckpt._sharding.layout import local
@@ -66,7 +67,7 @@ class BufferSync:
     def __init__(self, model: nn.Module, holders: Holders, host: HostGroups) -> None:
         self._holders, self._host = holders, host
         self._ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-        self._owners = [(path, module) for path, module in model.named_modules() if module._buffers]
+        self._owners = [(prefix[:-1], module) for prefix, module in prefixed_modules(model) if module._buffers]
 
     def __call__(self) -> None:
         if DATA not in self._host.along or not self._owners:
