@@ -19,6 +19,7 @@ from lightning_tp_ckpt._checkpoint.load_session import LoadSession, WeightFiles
 from lightning_tp_ckpt._checkpoint.naming import Preprocess
 from lightning_tp_ckpt._checkpoint.optimizer_order import reordered
 from lightning_tp_ckpt._formats.files import Location, label
+from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizer
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def load_checkpoint(
     ):
         epoch = load()  # a function of its own, so that its deferred tensors are gone when it returns
         session.finish()
+    if optimizer is not None:
+        adapt_optimizer(optimizer)
     found = session.findings
     return LoadReport(epoch, found.missing, found.unexpected, session.bytes_read, session.bytes_sent, session.seconds)
 

@@ -20,8 +20,8 @@ from lightning_tp_ckpt._parallel.averaging import GradientAverager
 from lightning_tp_ckpt._parallel.gradient_check import GradientCheck
 from lightning_tp_ckpt._parallel.gradients import clip_by_value, clip_over_stages, parameters_of
 from lightning_tp_ckpt._parallel.holders import Holders
-from lightning_tp_ckpt._parallel.kernels import kernels_by_mesh
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, HostGroups, gather_objects, sizes_of
+from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizer
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class GradSync:
         host: HostGroups,
         overlap_group: dist.ProcessGroup | None,
     ) -> None:
-        self._trainer, self._host = trainer, host
+        self._trainer, self._mesh, self._host = trainer, mesh, host
         self._module = module = trainer.lightning_module
         self._stage_size = sizes_of(mesh)[DATA] * sizes_of(mesh)[TENSOR]
         self._averager = GradientAverager(module, holders, host, overlap_group)
@@ -49,6 +49,8 @@ class GradSync:
         self._is_averaged = False
 
     def watch(self, stack: contextlib.ExitStack) -> None:
+        for optimizer in self._trainer.optimizers:
+            stack.enter_context(adapt_optimizer(optimizer, self._mesh))
         stack.callback(self._averager.close)
         self._averager.watch(self._parameters())
         for optimizer in self._trainer.optimizers if not self._module.automatic_optimization else ():
@@ -109,7 +111,7 @@ class GradSync:
             stack.callback(setattr, self, "_in_step", self._in_step)
             self._in_step = True
             stack.callback(self._averager.forget, parameters_of(optimizer))
-            stack.enter_context(kernels_by_mesh(optimizer))
+            stack.enter_context(adapt_optimizer(optimizer, self._mesh))
             return step(then_complete)
 
     def _before_raw_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
