@@ -53,6 +53,12 @@ class _Unpickler(Unpickler):
         self.unused_storages = 0
         self._make_tensor = make_tensor
 
+    def load(self) -> Any:
+        try:
+            return super().load()
+        finally:
+            self.memo.clear()  # it refers back to the unpickler, and that cycle would keep all its objects alive
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
@@ -105,8 +111,4 @@ def is_plain(data: bytes) -> bool:
 
 def load(data: bytes, make_tensor: MakeTensor) -> Any:
     """Only for a pickle that `is_plain`."""
-    unpickler = _Unpickler(data, make_tensor)
-    try:
-        return unpickler.load()
-    finally:
-        unpickler.memo.clear()  # it refers back to the unpickler, and that cycle would keep the tensors alive
+    return _Unpickler(data, make_tensor).load()
