@@ -27,6 +27,8 @@ class _Request(NamedTuple):
 
 
 class LiveGathers:
+    """Every rank makes one for a load. Outside `agreeing`, the caller must know that all ranks ask."""
+
     def __init__(self, control: ControlGroup) -> None:
         self._control = control
         self._is_agreeing = False
@@ -34,12 +36,12 @@ class LiveGathers:
 
     @contextlib.contextmanager
     def agreeing(self) -> Iterator[None]:
-        """Surrounds code that may gather, and that holds no round of its own. Every rank must enter it."""
-        self._is_agreeing = True
+        """Surrounds code that may gather. Every rank must enter it."""
+        was_agreeing, self._is_agreeing = self._is_agreeing, True
         try:
             yield
         finally:
-            self._is_agreeing = False
+            self._is_agreeing = was_agreeing
             if self._failure is not None:  # the body may have caught it, but the other ranks have left
                 raise self._failure
         while self._round(None) is not None:

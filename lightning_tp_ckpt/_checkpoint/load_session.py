@@ -25,6 +25,7 @@ from lightning_tp_ckpt._base.logs import at_rate, in_units, log
 from lightning_tp_ckpt._base.memory import allocate, without_collection
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._checkpoint import file_weights, metadata, naming, order
+from lightning_tp_ckpt._checkpoint.manifest import WEIGHT_SECTIONS
 from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys
 from lightning_tp_ckpt._checkpoint.naming import Preprocess, Weights
 from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, bulk_state, group_names
@@ -43,8 +44,6 @@ from lightning_tp_ckpt._formats.files import Location, label
 from lightning_tp_ckpt._formats.opening import open_checkpoint
 from lightning_tp_ckpt._formats.rank_files import RankFiles
 from lightning_tp_ckpt._formats.reader import Reader
-
-WEIGHT_SECTIONS = ("state_dict", "current_model_state")
 
 
 @dataclass(frozen=True)

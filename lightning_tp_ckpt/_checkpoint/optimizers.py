@@ -24,7 +24,14 @@ from lightning_tp_ckpt._comm.control import ControlGroup
 
 def group_names(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Groups]:
     """For each optimizer, the names in each of its groups. A parameter from outside the model gets its position."""
-    names = {id(parameter): name for name, parameter in reversed(parameter_names(model).items())}
+    return _group_names(_first_names(parameter_names(model)), optimizers)
+
+
+def _first_names(parameters: Mapping[str, Tensor]) -> dict[int, str]:
+    return {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
+
+
+def _group_names(names: Mapping[int, str], optimizers: Iterable[Optimizer]) -> list[Groups]:
     result = []
     for optimizer in optimizers:
         count = itertools.count()
@@ -81,8 +88,8 @@ class OptimizerLoad:
             raise CheckpointError("it holds no optimizer state\nLoad it without an optimizer.")
         if len(self._states) != len(optimizers):
             raise misfit(f"the file has {len(self._states)} optimizers, and this run has {len(optimizers)}")
-        own, parameters = group_names(model, optimizers), parameter_names(model)
-        first = {id(parameter): name for name, parameter in reversed(parameters.items())}
+        first = _first_names(parameters := parameter_names(model))
+        own = _group_names(first, optimizers)
         stages = control.distinct((own, {name: first[id(p)] for name, p in parameters.items()}))[0]
         self._numbering = Numbering(names, {k: v for _, aliases in stages for k, v in aliases.items()}, gathered)
         self._matches: list[_Match | None] = []
@@ -189,7 +196,7 @@ def _check_shapes(optimizer: Optimizer, name: str, parameter: Tensor, state: Opt
     if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS):
         return
     for key, value in () if nn.parameter.is_lazy(parameter) else state.items():
-        if isinstance(value, Tensor) and value.shape and value.shape != parameter.shape:
+        if isinstance(value, Tensor) and value.shape not in ((), parameter.shape):
             sizes = zip(value.shape, parameter.shape, strict=False)
             factored = key in ("row_var", "col_var") and all(size in (1, full) for size, full in sizes)
             if not factored and key != "step":

@@ -120,7 +120,7 @@ class DeferredTensor(Tensor):
     def is_whole(self) -> bool:
         """Whether the tensor is exactly its storage's source."""
         source = self.deferred.source
-        if self._whole_shape is source.shape:
+        if self._whole_shape == source.shape:
             return True
         shaped = self.shape == source.shape and self.is_contiguous() and not self.storage_offset()
         return shaped and self.is_plain_view()

@@ -53,12 +53,17 @@ def make_ready(
     """
     seed = first_object(torch.initial_seed(), host.world)
     loaded_ids = set(map(id, loaded))
-    filled = {name for name, tensor in named_tensors(module).items() if id(tensor) in loaded_ids}
+    is_placed, filled = device.type == "cpu", set()
+    for name, tensor in named_tensors(module).items():
+        is_placed = is_placed and tensor.is_cpu
+        if id(tensor) in loaded_ids:
+            filled.add(name)
     with on_all_ranks(mesh, timeout):
-        meta.materialize(module, device)
-        # Modules may hold tensors that are neither parameters nor buffers and that `to` moves, as metrics do.
-        if device.type != "cpu" or not all(t.is_cpu for t in named_tensors(module).values()):
-            module.to(device)
+        if not is_placed:
+            meta.materialize(module, device)
+            # Modules may hold tensors that are neither parameters nor buffers and that `to` moves, as metrics do.
+            if device.type != "cpu" or not all(t.is_cpu for t in named_tensors(module).values()):
+                module.to(device)
         meta.initialize(module, seed, lenient=lenient)
     # This also makes FSDP2 return to its shards. An override that saves only some weights may take no arguments.
     saved = set(map(id, nn.Module.state_dict(module, keep_vars=True).values()))
