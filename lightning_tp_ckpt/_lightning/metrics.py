@@ -1,5 +1,6 @@
 """Makes logged values and torchmetrics count each sample once: the ranks of one replica all see the same samples."""
 
+import inspect
 import itertools
 import types
 from collections import deque
@@ -31,11 +32,19 @@ def whole(value: object) -> object:
 
 def with_whole_norms(hooks: Callable[..., None], *args: object) -> None:
     """Runs the `on_before_optimizer_step` hooks so that Lightning's `grad_norm` works in them."""
-    with _WholeNorms():
+    with WholeNorms():
         hooks(*args)
 
 
-class _WholeNorms(TorchFunctionMode):
+def may_call_grad_norm(module: pl.LightningModule) -> bool:
+    """Whether a manual `training_step`, or its file, names `grad_norm`. Others are spared the cost of `WholeNorms`."""
+    step = inspect.unwrap(type(module).training_step)
+    if module.automatic_optimization or not inspect.isfunction(step):
+        return False
+    return "grad_norm" in step.__globals__ or "grad_norm" in step.__code__.co_names
+
+
+class WholeNorms(TorchFunctionMode):
     """`grad_norm` gives `torch.tensor` a list of norms, which for sharded gradients are DTensors with a pending sum.
 
     It also returns them, and `float` would read one rank's part, so the sums are carried out in those very objects.

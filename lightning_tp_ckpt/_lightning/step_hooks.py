@@ -54,7 +54,8 @@ class StepHooks(ModelParallelStrategy):
 
     @override
     def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
-        output = super().training_step(*args, **kwargs)
+        with metrics.WholeNorms() if metrics.may_call_grad_norm(self._module) else contextlib.nullcontext():
+            output = super().training_step(*args, **kwargs)
         if self._steps is not None:
             self._steps.after_training_step()
         return output
@@ -79,7 +80,8 @@ class StepHooks(ModelParallelStrategy):
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self._module)
         with contextlib.nullcontext() if self._steps is None else self._steps.backward(closure_loss):
             self.precision_plugin.backward(closure_loss, self._module, optimizer, *args, **kwargs)
-        closure_loss = self.precision_plugin.post_backward(closure_loss, self._module)
+        with metrics.WholeNorms():
+            closure_loss = self.precision_plugin.post_backward(closure_loss, self._module)
         self.post_backward(closure_loss)
         return closure_loss
 

@@ -3,20 +3,24 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from lightning_tp_ckpt._parallel.buckets import place_gradient
 from lightning_tp_ckpt._parallel.gradients import parameters_of
 from lightning_tp_ckpt._parallel.kernels import kernels_by_mesh
+from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, group_of
 from lightning_tp_ckpt._sharding.arithmetic import Sharding, is_sharded, replicated, whole
 from lightning_tp_ckpt._sharding.dispatch import AsOnOneDevice
@@ -56,12 +60,7 @@ def adapt_optimizer(optimizer: Optimizer, mesh: DeviceMesh | None = None) -> con
     def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         own_step = before or functools.partial(type(optimizer).step, optimizer)
         with _ShardedStep(optimizer, replicas) as sharded:
-            if args and callable(args[0]):
-                args = (sharded.around(args[0]), *args[1:])
-            elif kwargs.get("closure") is not None:
-                kwargs["closure"] = sharded.around(kwargs["closure"])
-            else:
-                sharded.place_gradients()
+            args, kwargs = sharded.prepare(args, kwargs)
             return own_step(*args, **kwargs)
 
     def unwrap() -> None:
@@ -72,6 +71,48 @@ def adapt_optimizer(optimizer: Optimizer, mesh: DeviceMesh | None = None) -> con
     vars(optimizer)["step"] = bound = types.MethodType(step, optimizer)
     undo.callback(unwrap)
     return undo
+
+
+def adapt_optimizers_of(model: nn.Module) -> None:
+    """Adapts every optimizer of the model's parameters at its first step, for loops that never show it to us."""
+    _WATCH.add(model)
+
+
+class _Watch:
+    """torch's step hook for all optimizers of the process. It is registered only while a watched model is alive."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._handle: RemovableHandle | None = None
+
+    def add(self, model: nn.Module) -> None:
+        self._models.add(model)
+        weakref.finalize(model, self._after_release)
+        self._handle = self._handle or register_optimizer_step_pre_hook(self._before_step)
+
+    def _after_release(self) -> None:
+        if self._handle is not None and not list(self._models):
+            self._handle.remove()
+            self._handle = None
+
+    def _before_step(
+        self, optimizer: Optimizer, args: Arguments, kwargs: Keywords
+    ) -> tuple[Arguments, Keywords] | None:
+        if getattr(optimizer.step, _ADAPTED, False):
+            return None
+        own = {id(parameter) for parameter in parameters_of(optimizer) if isinstance(parameter, DTensor)}
+        if not own or all(own.isdisjoint(map(id, model.parameters())) for model in list(self._models)):
+            return None
+        adapt_optimizer(optimizer)
+        # This step is under way, so the wrapper is too late for it.
+        sharded, ending = _ShardedStep(optimizer, None).__enter__(), contextlib.ExitStack()
+        ending.callback(sharded.close)
+        ending.enter_context(optimizer.register_step_post_hook(lambda *_: ending.close()))
+        rest, kwargs = sharded.prepare(args[1:], kwargs)
+        return (optimizer, *rest), kwargs
+
+
+_WATCH = _Watch()
 
 
 def _suits_dtensor(optimizer: Optimizer) -> bool:
@@ -110,18 +151,27 @@ class _ShardedStep(contextlib.ExitStack):
         yield
         self._intercept()
 
-    def place_gradients(self) -> None:
+    def prepare(self, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        """The step's arguments, with its closure wrapped."""
+        if args and callable(args[0]):
+            return (self._around(args[0]), *args[1:]), kwargs
+        if kwargs.get("closure") is not None:
+            return args, kwargs | {"closure": self._around(kwargs["closure"])}
+        self._place_gradients()
+        return args, kwargs
+
+    def _place_gradients(self) -> None:
         with self._paused(), torch.no_grad():
             for parameter in parameters_of(self._optimizer) if self._modes else ():
                 place_gradient(parameter)
 
-    def around(self, closure: Closure) -> Closure:
+    def _around(self, closure: Closure) -> Closure:
         def evaluate() -> object:
             with self._paused():
                 loss = closure()
                 if self._replicas is not None and loss is not None:
                     loss = _mean(loss, self._replicas, parameters_of(self._optimizer)[0].device)
-            self.place_gradients()
+            self._place_gradients()
             return loss
 
         return evaluate
