@@ -9,6 +9,7 @@ from ranks import run
 from tiny_models import outputs_of, tiny_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from lightning_tp_ckpt import apply_tp_plan, save_checkpoint
@@ -23,6 +24,13 @@ CASES = {
     "tied": ("gemma", {}, {"target_modules": EMBEDDINGS}),
     "fused": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "lm_head"], "use_dora": True}),
     "copies": ("qwen3", {}, {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "q_norm", "mlp", "o_proj"]}),
+    "patterns": ("qwen3", {}, {"target_modules": "all-linear", "rank_pattern": {"o_proj": 2}, "bias": "all"}),
+    "fused gates": ("phi3", {}, {"target_modules": "all-linear", "use_dora": True}),
+    "tied copies": (
+        "gemma",
+        {},
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
     "latent attention": ("deepseek_v3", {}, {"target_modules": "all-linear"}),
     "experts": ("gpt_oss", {}, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     "position bias": ("t5", {}, {"target_modules": ["relative_attention_bias", "q", "wo"]}),
@@ -87,6 +95,47 @@ def test_a_plan_for_the_base_model_applies_with_fsdp_on_top(inject):
 
     run(4, main)
     assert_same(saved("trained.pt")["state_dict"], weights(train(model, outputs)), 1e-5)
+
+
+def test_adapters_add_no_collective_but_one_in_the_backward_pass_of_a_rowwise_layer():
+    plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+    model = peft.get_peft_model(Net(), peft.LoraConfig(target_modules=["up", "down", "embed"], lora_dropout=0.1))
+    model.add_adapter("other", peft.LoraConfig(target_modules=["up", "down"]))
+    model.add_adapter("unused", peft.LoraConfig(target_modules=["up", "down"]))
+    model.base_model.set_adapter(["default", "other"])
+    model.set_requires_grad("unused")
+
+    def collectives(model):
+        for block in apply_tp_plan(model, world_mesh(), plan).blocks:
+            vars(block)["drop"] = torch.clone  # CommDebugMode cannot follow a module that is called twice
+        with CommDebugMode() as mode:
+            loss = model(tokens()[0]).sum()
+            forward = mode.get_total_counts()
+            loss.backward()
+        return forward, mode.get_total_counts() - forward
+
+    def main(_):
+        counts = collectives(Net()), collectives(model)
+        assert all(parameter.grad is None for name, parameter in model.named_parameters() if "unused" in name)
+        return counts
+
+    assert run(2, main)[0] == ((2, 2), (2, 4))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_dropout_and_float32_adapters_on_a_bfloat16_base(compiled):
+    config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False, lora_dropout=0.3)
+    model = peft.get_peft_model(Net(hidden=7).bfloat16(), config)
+
+    def gradients(model):
+        torch.manual_seed(1)
+        (torch.compile(model, backend="aot_eager") if compiled else model)(tokens()[0]).square().sum().backward()
+        trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        return {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in trained.items()}
+
+    actual = run(2, lambda _: gradients(apply_tp_plan(model, world_mesh(), PLAN)))[1]
+    for name, expected in gradients(model).items():
+        assert actual[name].dtype == torch.float32 and (actual[name] - expected).norm() < 0.03 * expected.norm(), name
 
 
 def test_other_tuners_are_refused_by_name_before_anything_is_sharded():

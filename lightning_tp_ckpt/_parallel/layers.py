@@ -49,10 +49,10 @@ class Columns(LocalStyle):
         self._width, self._whole, self._heads = features(layer)[1], whole, heads
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        self._fan_out_parameters(module)
+        (inputs,) = self._fan_out_parameters(module, args[0])
         for layer in filter(is_transposed, module.modules()):
             self._swap(layer, "nf", self._own_span(self._width)[1])
-        return (self._fan_out(args[0]), *args[1:]), kwargs
+        return (inputs, *args[1:]), kwargs
 
     def _after(self, module: nn.Module, args: Arguments, output: Tensor) -> Tensor:
         if self._heads is not None:

@@ -27,6 +27,26 @@ class Split(NamedTuple):
             raise ValueError(f"{path} has {size} features, which cannot be {parts} each cut in {degree}")
 
 
+class _SumGradients(torch.autograd.Function):
+    """Passes tensors of one dtype on, and sums their gradients over a mesh in one collective."""
+
+    @staticmethod
+    def forward(ctx: Any, mesh: DeviceMesh, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.mesh = mesh
+        ctx.set_materialize_grads(False)  # a parameter that was not used has no gradient, as on one device
+        return tuple(tensor.view_as(tensor) for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not (flat := [grad.flatten() for grad in grads if grad is not None]):
+            return None, *grads
+        total = DTensor.from_local(torch.cat(flat), ctx.mesh, [Partial()], run_check=False).full_tensor()
+        parts = iter(total.split([len(grad) for grad in flat]))
+        # A copy for all but the first, which may be an activation's: a parameter's must not keep that alive.
+        results = [None if grad is None else next(parts).view(grad.shape) for grad in grads]
+        return None, results[0], *[None if result is None else result.clone() for result in results[1:]]
+
+
 class LocalStyle(ParallelStyle):
     """Shards the parameters that `splits` names, and swaps in their local shards while `forward` runs.
 
@@ -99,11 +119,26 @@ class LocalStyle(ParallelStyle):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()], run_check=False)
         return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
 
-    def _fan_out_parameters(self, module: nn.Module) -> None:
-        """Does that for every parameter under `module` that this style has not sharded."""
-        for path, parameter in list(module.named_parameters(remove_duplicate=False)):
-            if path not in self.splits:
-                self._swap(*_owner_of(module, path), self._fan_out(parameter))
+    def _fan_out_parameters(self, module: nn.Module, *inputs: Tensor) -> list[Tensor]:
+        """Does that for every parameter under `module` that this style has not sharded, and returns it for `inputs`.
+
+        Gradients of one dtype share an all-reduce, so an adapter's travel with those of the layer's input.
+        """
+        own = {path: p for path, p in module.named_parameters(remove_duplicate=False) if path not in self.splits}
+        tensors: list[Tensor] = [*inputs, *own.values()]
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        for number, tensor in enumerate(tensors):
+            if isinstance(tensor, DTensor) or not (own and tensor.requires_grad and torch.is_grad_enabled()):
+                tensors[number] = self._fan_out(tensor)
+            else:
+                by_dtype.setdefault(tensor.dtype, []).append(number)
+        for numbers in by_dtype.values():
+            results = _SumGradients.apply(self.mesh, *[tensors[number] for number in numbers])
+            for number, result in zip(numbers, results, strict=True):
+                tensors[number] = result
+        for path, tensor in zip(own, tensors[len(inputs) :], strict=True):
+            self._swap(*_owner_of(module, path), tensor)
+        return tensors[: len(inputs)]
 
     def _count_once(self, module: nn.Module, name: str) -> None:
         """For a bias that is added before the ranks' results are summed: only the first rank adds it."""

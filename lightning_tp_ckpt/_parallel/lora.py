@@ -4,10 +4,12 @@ The wrapper's own `forward` runs on local tensors, inside the collectives of the
 matrices, the one that meets the cut dim is cut with it, and the other is replicated and has its gradient summed.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
@@ -120,7 +122,18 @@ class _SummedOutput(LocalStyle):
 
 
 class _Rows(_SummedOutput, Rows):
-    pass
+    def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        for dropout in module.get_submodule("lora_dropout").children():
+            if isinstance(dropout, nn.Dropout) and dropout.training:
+                self._swap(dropout, "forward", functools.partial(self._dropped, dropout.p, module.in_features))  # type: ignore[arg-type]
+        return super()._before(module, args, kwargs)
+
+    def _dropped(self, probability: float, width: int, inputs: Tensor) -> Tensor:
+        """Every rank draws the mask of one device and keeps its slice, so a run is the same at any degree."""
+        mask = nn.functional.dropout(inputs.new_ones(*inputs.shape[:-1], width), probability)
+        ratio = self.splits["base_layer.weight"].ratio or (1,)
+        parts = mask.split([width // sum(ratio) * share for share in ratio], -1)
+        return inputs * torch.cat([part.narrow(-1, *self._own_span(part.shape[-1])) for part in parts], -1)
 
 
 class _Vocabulary(_SummedOutput, Vocabulary):

@@ -22,6 +22,8 @@ from lightning_tp_ckpt._parallel.experts import declares_layout, expert_count
 from lightning_tp_ckpt._parallel.layers import is_linear
 from lightning_tp_ckpt._parallel.local_style import base_of
 from lightning_tp_ckpt._parallel.mesh import TENSOR
+from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizers_of
+from lightning_tp_ckpt._parallel.pretrained import adapt_save_pretrained
 from lightning_tp_ckpt._parallel.styles import Choice, Choices
 from lightning_tp_ckpt._parallel.ties import keeping_ties
 
@@ -39,6 +41,8 @@ def apply_tp_plan(module: nn.Module, mesh: DeviceMesh, plan: Plan) -> nn.Module:
         ValueError: if a pattern matches nothing, or a style is unknown or does not suit its module.
     """
     require_matched(apply_where_matched(module, mesh, plan))
+    adapt_save_pretrained(module, mesh)
+    adapt_optimizers_of(module)
     return module
 
 
