@@ -1,6 +1,8 @@
 """Prepares weights for a writer: cuts the prefix, casts them, and gives a transformers model its published layout."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import torch
@@ -9,7 +11,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._checkpoint.computed import Computed
 from lightning_tp_ckpt._convert.transformers_layout import to_published
-from lightning_tp_ckpt._deferred import sources
+from lightning_tp_ckpt._deferred import operators, sources, views
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor, PublishedTensor, TensorSource
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor
 from lightning_tp_ckpt._formats.writer import WriteItem
@@ -44,14 +46,33 @@ def cast_to(key: str, own: torch.dtype, dtype: torch.dtype | None) -> torch.dtyp
     return dtype
 
 
+def cast_item(key: str, item: WriteItem, dtype: torch.dtype | None) -> WriteItem:
+    """The item in the dtype that `cast_to` gives. The ranks cast what they hold, and an expression ends in a cast."""
+    dtype = cast_to(key, item.dtype, dtype)
+    if isinstance(item.name, Computed) and dtype != item.dtype:
+        return WriteItem(Computed(operators.cast(item.name.source, dtype), item.name.inputs), item.shape, dtype)
+    return replace(item, dtype=dtype)
+
+
 def published(model: "PreTrainedModel", weights: Mapping[str, object]) -> dict[str, object]:
     """A model's `WriteItem`s under the names and in the layout of `save_pretrained`. Other values stay as they are.
 
     Two keys share an item only if the model declares them tied, since `from_pretrained` fills in no others.
     """
     items = {key: value for key, value in weights.items() if isinstance(value, WriteItem)}
-    inputs, scope = list(dict.fromkeys(items.values())), DeferredScope(_refuse_values)
-    leaves = {item: PublishedTensor(number, item.shape, item.dtype) for number, item in enumerate(inputs)}
+    inputs: list[WriteItem] = []
+    scope = DeferredScope(_refuse_values)
+
+    @functools.cache
+    def source_for(item: WriteItem) -> TensorSource:
+        if not isinstance(computed := item.name, Computed):
+            inputs.append(item)
+            return PublishedTensor(len(inputs) - 1, item.shape, item.dtype)
+        return views.substituted(
+            computed.source, lambda x: source_for(computed.inputs[x.number]) if isinstance(x, PublishedTensor) else x
+        )
+
+    leaves = {item: source_for(item) for item in items.values()}
     shapes = {key: item.shape for key, item in items.items()}
     ties = getattr(model, "all_tied_weights_keys", {})
     aliases = {key: item for key, item in items.items() if key in ties and items.get(ties[key]) == item}

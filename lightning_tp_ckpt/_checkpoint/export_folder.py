@@ -1,6 +1,7 @@
 """For the command line: decides what a Hugging Face folder gets from a checkpoint file."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ from lightning_tp_ckpt._formats.writer import FolderFiles, WriteItem
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_IS_WRAPPED = re.compile(r"(^|\.)(base_layer|base_model\.model)\.")
+
 
 def folder_contents(
     opened: Opened, weights: Mapping[str, object], *, prefix: str, config: str | None, assets: str | None
@@ -29,6 +32,11 @@ def folder_contents(
 
     The config is the one given, or else the one that the checkpoint has, or else that of the assets.
     """
+    if opened.format == "peft" or any(_IS_WRAPPED.search(key) for key in weights if key.startswith(prefix)):
+        raise CheckpointError(
+            "it holds peft's adapters, for which a Hugging Face folder has no place\n"
+            'Load it into the model, and call save_checkpoint with merge_adapters=True or with format="peft".'
+        )
     recorded: Mapping[str, Description] = metadata.metadata_of(opened.tree).get(MODELS_FIELD, {})
     if not prefix and config is None:
         prefix = _only(list(recorded))

@@ -109,18 +109,6 @@ def _named(weights: Weights, keys: ModelKeys, reader: Reader) -> Weights:
     return Weights(weights.label, with_versions(result, versions), None, names=names, shift=shift)
 
 
-def would_rename(weights: Weights, keys: ModelKeys, reader: Reader) -> bool:
-    """Whether `named` would change a key, or refuse."""
-    try:
-        return list(named(weights, keys, reader).state) != list(weights.state)
-    except CheckpointError:
-        return True
-
-
-def lacking_in(weights: Weights, keys: ModelKeys, reader: Reader) -> set[str]:
-    return lacking(named(weights, keys, reader).state, keys, huggingface.Ignorable(keys.model))
-
-
 def _bare_names(listed: list[str], weights: Weights, keys: ModelKeys) -> dict[str, str]:
     """Each key without wrappers' names, and without the prefix that the user gave."""
     prefix = weights.prefix or ""

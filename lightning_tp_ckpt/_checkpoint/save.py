@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from dataclasses import replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -15,9 +15,10 @@ from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, WriteFrom, as_duration
-from lightning_tp_ckpt._checkpoint import metadata
+from lightning_tp_ckpt._checkpoint import adapter_save, metadata
+from lightning_tp_ckpt._checkpoint.adapter_save import AdapterFolder, Merge
 from lightning_tp_ckpt._checkpoint.arguments import unwrap
-from lightning_tp_ckpt._checkpoint.export import cast_to, cut_prefix, published
+from lightning_tp_ckpt._checkpoint.export import cast_item, cut_prefix, published
 from lightning_tp_ckpt._checkpoint.manifest import SaveManifest
 from lightning_tp_ckpt._checkpoint.model_keys import versions_of, with_versions
 from lightning_tp_ckpt._checkpoint.optimizers import group_names
@@ -44,10 +45,11 @@ def save_checkpoint(
     optimizer: Optimizer | None = None,
     lr_scheduler: _HasState | None = None,
     epoch: int | None = None,
-    format: Literal["torch", "safetensors", "huggingface"] | None = None,
+    format: Literal["torch", "safetensors", "huggingface", "peft"] | None = None,
     prefix: str = "",
     dtype: torch.dtype | None = None,
     assets: str | os.PathLike[str] | None = None,
+    merge_adapters: bool = False,
     write_from: WriteFrom = "rank0",
     buffer_bytes: int = BUFFER_BYTES,
     io_timeout: timedelta | float = IO_TIMEOUT,
@@ -61,6 +63,9 @@ def save_checkpoint(
 
     If `prefix` leads to a transformers model, a Hugging Face folder gets that model alone, as `save_pretrained` writes
     it. `assets` is the folder or `hf://` URL with its tokenizer and the like; by default, where the model came from.
+
+    For a model that peft has wrapped, `format="peft"` writes an adapter folder. `merge_adapters=True` instead writes
+    the base model with the active adapters merged into its weights, and leaves the live model as it is.
 
     Raises:
         CheckpointError: on every rank, if the save fails. The path still loads a whole checkpoint, if it did.
@@ -76,42 +81,112 @@ def save_checkpoint(
         raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     if assets is not None and not is_path(assets):
         raise ValueError(f"assets must be a folder or a URL, not {assets!r}")
-    optimizers = [] if optimizer is None else [optimizer]
-    has_training_state = optimizer is not None or lr_scheduler is not None
-
-    def make_writer() -> Writer:
-        exported = _transformers_model(model, prefix) if chosen.with_config else None
-        _prepare(manifest, prefix, dtype, exported)
-        description = None if exported is None else describe(exported, dtype)
-        files = (
-            session.control.run_io(lambda: folder_files(description, assets)) if chosen.with_config else FolderFiles()
-        )
-        return chosen.make_writer(SaveRequest(file, manifest.tree, manifest.item_for, files))  # type: ignore[arg-type]
-
+    if not isinstance(merge_adapters, bool):
+        raise ValueError(f"merge_adapters must be True or False, not {merge_adapters!r}")
+    save = _Save(model, optimizer, lr_scheduler, epoch, prefix, dtype, assets)
     session = SaveSession(label(file), options)
     with session.control.together():
-        name, has_training_state, has_assets = session.assemble(
-            (format or format_for(file, has_training_state), has_training_state, assets is not None)
-        )
-        chosen, mistake = FORMATS[name], None
-        if chosen.weights_only and has_training_state:
-            mistake = f'the {name} format holds weights alone; pass no optimizer or scheduler, or format="torch"'
-        elif has_assets and not chosen.with_config:
-            mistake = f'the {name} format holds no assets; pass format="huggingface"'
-        else:
-            checkpoint = _checkpoint(model, optimizers, lr_scheduler, epoch)
-            manifest = SaveManifest(session.control, checkpoint, model, group_names(model, optimizers))
-            session.plan(make_writer, manifest.tensors)
-            session.write()
+        name = format or format_for(file, save.has_training_state)
+        name, merges, mistake = session.assemble((name, merge_adapters, save.mistake(name, merge_adapters)))
+        adapters = adapter_save.adapter_folders(model, prefix) if name == "peft" and not mistake else []
+        if adapters:
+            save.write_adapter(session, file, adapters[0])
+        elif not mistake:
+            save.write_model(session, file, name, merges)
     if mistake:  # raised only now, since the format may be rank 0's choice
         raise ValueError(mistake)
-    return session.report()
+    reports = [session.report()]
+    for adapter in adapters[1:]:
+        folder = f"{label(file).rstrip('/')}/{adapter.name}"
+        session = SaveSession(folder, options)
+        with session.control.together():
+            session.assemble(None)
+            save.write_adapter(session, folder, adapter)
+        reports.append(session.report())
+    return SaveReport(sum(each.bytes_written for each in reports), sum(each.seconds for each in reports))
+
+
+@dataclass(frozen=True)
+class _Save:
+    """The checked arguments of one call. Every rank calls the same `write_` method, in a session that has assembled."""
+
+    model: nn.Module
+    optimizer: Optimizer | None
+    lr_scheduler: _HasState | None
+    epoch: int | None
+    prefix: str
+    dtype: torch.dtype | None
+    assets: str | os.PathLike[str] | None
+
+    @property
+    def has_training_state(self) -> bool:
+        return self.optimizer is not None or self.lr_scheduler is not None
+
+    def mistake(self, name: str, merges: bool) -> str | None:
+        """Why the arguments do not suit the format, if they do not."""
+        if FORMATS[name].weights_only and self.has_training_state:
+            return f'the {name} format holds weights alone; pass no optimizer or scheduler, or format="torch"'
+        if merges and (name == "peft" or self.has_training_state):
+            return 'merge_adapters leaves no adapters to save or to train; pass no optimizer, and not format="peft"'
+        if merges and not adapter_save.models_under(self.model, ""):
+            return "merge_adapters needs a model that peft has wrapped, and this one has no adapters"
+        if name == "peft":
+            return adapter_save.why_no_folder(self.model, self.prefix)
+        if self.assets is not None and not FORMATS[name].with_config:
+            return f'the {name} format holds no assets; pass format="huggingface"'
+        if name == "huggingface" and not merges and adapter_save.models_under(self.model, self.prefix):
+            return (
+                "a Hugging Face folder has no place for peft's adapters: pass merge_adapters=True to merge them into "
+                'the weights, or format="peft" to save them alone'
+            )
+        return None
+
+    def write_model(self, session: SaveSession, file: Location | None, name: str, merges: bool) -> None:
+        control, chosen = session.control, FORMATS[name]
+        merge = Merge(self.model, control) if merges else None
+        # A model that trains adapters may override `state_dict`, to leave out the weights that a merge needs.
+        state = nn.Module.state_dict(self.model) if merges else self.model.state_dict()
+        optimizers = [] if self.optimizer is None else [self.optimizer]
+        checkpoint = _checkpoint(state, optimizers, self.lr_scheduler, self.epoch)
+        manifest = SaveManifest(control, checkpoint, self.model, group_names(self.model, optimizers))
+
+        def make_writer() -> Writer:
+            model, prefix = self.model, self.prefix
+            if merge is not None:
+                model, prefix = merge.apply_to(manifest), merge.prefix_without_peft(prefix)
+            exported = _transformers_model(model, prefix) if chosen.with_config else None
+            _prepare(manifest, prefix, self.dtype, exported)
+            description = None if exported is None else describe(exported, self.dtype)
+            files = FolderFiles()
+            if chosen.with_config:
+                files = control.run_io(lambda: folder_files(description, self.assets))
+            return chosen.make_writer(SaveRequest(file, manifest.tree, manifest.item_for, files))  # type: ignore[arg-type]
+
+        session.plan(make_writer, manifest.tensors)
+        session.write()
+
+    def write_adapter(self, session: SaveSession, folder: Location | None, adapter: AdapterFolder) -> None:
+        control = session.control
+        manifest = SaveManifest(control, {"state_dict": adapter.state_dict(control)}, self.model, [])
+
+        def make_writer() -> Writer:
+            weights = manifest.tree["state_dict"]
+            for key, value in weights.items():
+                item = value if isinstance(value, WriteItem) else manifest.item_for(value)
+                weights[key] = adapter_save.unshared(cast_item(key, item, self.dtype))
+            if adapter.is_main:
+                adapter_save.warn_of_unsaved(self.model, adapter.model)
+            files = control.run_io(lambda: adapter.files(self.assets))
+            return FORMATS["peft"].make_writer(SaveRequest(folder, manifest.tree, manifest.item_for, files))  # type: ignore[arg-type]
+
+        session.plan(make_writer, manifest.tensors)
+        session.write()
 
 
 def _checkpoint(
-    model: nn.Module, optimizers: list[Optimizer], lr_scheduler: _HasState | None, epoch: int | None
+    state: dict[str, Any], optimizers: list[Optimizer], lr_scheduler: _HasState | None, epoch: int | None
 ) -> dict[str, Any]:
-    checkpoint: dict[str, Any] = {"pytorch-lightning_version": lightning.__version__, "state_dict": model.state_dict()}
+    checkpoint: dict[str, Any] = {"pytorch-lightning_version": lightning.__version__, "state_dict": state}
     if epoch is not None:
         checkpoint["epoch"] = int(epoch)
     if optimizers:
@@ -133,7 +208,7 @@ def _prepare(
         if exported is not None or (dtype is not None and not key.endswith("_extra_state")):
             item = manifest.item_for(value) if is_dense_tensor(value) else value
             if isinstance(item, WriteItem):
-                weights[key] = replace(item, dtype=cast_to(key, item.dtype, dtype))
+                weights[key] = cast_item(key, item, dtype)
     versions = dict(versions_of(state))
     inside = [path for path in versions if f"{path}.".startswith(prefix)] if prefix else []
     moved = {path[len(prefix) :]: versions.pop(path) for path in inside}

@@ -83,6 +83,8 @@ def _loaded_by_peft(model: nn.Module, name: str, state: dict[str, object]) -> di
     from peft import set_peft_model_state_dict
 
     twin = peft_model.structural_copy(model, peft_model.on_meta)
+    if not peft_model.inner_path(twin):  # the adapters were injected
+        state = {key.removeprefix(_PUBLISHED_PREFIX): value for key, value in state.items()}
     loaded: dict[str, object] = {}
 
     def note(prefix: str, state_dict: Mapping[str, object], *_: object, **__: object) -> None:

@@ -11,8 +11,11 @@ from lightning_tp_ckpt._formats.filesystems import retried
 _CHOICES = (
     ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"),
+    ("adapter_model.safetensors",),
+    ("adapter_model.bin",),
     ("*.safetensors", "*.safetensors.index.json"),
 )
+_CONFIGS = ("config.json", "adapter_config.json")
 _SECONDS_BETWEEN_REPORTS = 20  # the client reports every 10 MiB, which takes this long on a slow line
 
 
@@ -45,7 +48,7 @@ def download(location: str) -> str:
             bare[1] if bare else uri.id,
             repo_type=uri.type,
             revision=uri.revision,
-            allow_patterns=[base + pattern for pattern in (*patterns, "config.json")] + ([inner] if inner else []),
+            allow_patterns=[base + pattern for pattern in (*patterns, *_CONFIGS)] + ([inner] if inner else []),
             ignore_patterns=f"{base}*/*",
             tqdm_class=Reporting,
         )
