@@ -3,6 +3,7 @@
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._checkpoint.load import LoadReport, load_checkpoint
 from lightning_tp_ckpt._checkpoint.save import SaveReport, save_checkpoint
+from lightning_tp_ckpt._fabric.strategy import TensorParallelFabricStrategy
 from lightning_tp_ckpt._lightning.strategy import TensorParallelStrategy
 from lightning_tp_ckpt._parallel.gradients import clip_grad_norm_
 from lightning_tp_ckpt._parallel.tp_plan import apply_tp_plan
@@ -11,6 +12,7 @@ __all__ = [
     "CheckpointError",
     "LoadReport",
     "SaveReport",
+    "TensorParallelFabricStrategy",
     "TensorParallelStrategy",
     "apply_tp_plan",
     "clip_grad_norm_",

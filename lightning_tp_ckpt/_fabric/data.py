@@ -1,0 +1,51 @@
+"""Gives the ranks of one replica the same batches."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import DataLoader
+
+from lightning_tp_ckpt._lightning.steps import Groups
+from lightning_tp_ckpt._parallel.batches import BatchSync
+from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, position
+
+
+def for_replica(loader: DataLoader[Any], groups: Groups, device: torch.device, sync_batches: bool) -> DataLoader[Any]:
+    if TENSOR not in groups.host.along:
+        return loader
+    if getattr(loader.worker_init_fn, "func", None) is pl_worker_init_function:  # Fabric seeds workers by global rank
+        loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=position(groups.mesh, DATA))
+    if not sync_batches:
+        return loader
+    return cast(DataLoader[Any], _SyncedLoader(loader, BatchSync(groups.mesh, groups.host, device)))
+
+
+def unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of Fabric's `state` with the user's own loaders."""
+    return apply_to_collection(dict(state), _SyncedLoader, lambda loader: loader.original, allow_frozen=True)
+
+
+class _SyncedLoader:
+    """Yields the batches of the replica's first rank, and ends when they do. In all else it is the loader itself."""
+
+    def __init__(self, loader: DataLoader[Any], sync: BatchSync) -> None:
+        vars(self).update(vars(loader))  # Fabric's own wrapper copies them from here
+        self.original, self._sync = loader, sync
+
+    def __getattr__(self, name: str) -> object:
+        if name == "original":  # while it is being copied
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __iter__(self) -> Iterator[object]:
+        batches = iter(self.original)
+        while one_or_none := cast(list[object], self._sync(list(itertools.islice(batches, 1)))):
+            yield one_or_none[0]

@@ -1,0 +1,39 @@
+"""`fabric.save`: the file that Fabric writes on one device, streamed from the shards."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_tp_ckpt._base.options import Options
+from lightning_tp_ckpt._checkpoint.manifest import SavedTensors
+from lightning_tp_ckpt._checkpoint.optimizer_shards import describe_shards
+from lightning_tp_ckpt._checkpoint.optimizers import group_names
+from lightning_tp_ckpt._checkpoint.save_session import SaveSession
+from lightning_tp_ckpt._fabric.state import Owners, model_of, with_shards
+from lightning_tp_ckpt._formats.files import Location, label
+from lightning_tp_ckpt._formats.torch_writer import torch_writer
+from lightning_tp_ckpt._formats.writer import SaveRequest
+
+State = dict[str, Any]
+
+
+def save(
+    location: Location, state: State, convert: Callable[[State], State], owners: Owners, options: Options, node: int
+) -> None:
+    """Every rank calls it. `convert` is Fabric's own code, which takes the state dicts and applies the filter."""
+    session = SaveSession(label(location), options)
+    with session.control.together():
+        session.assemble(None, node)
+        tree = convert(state)
+        for key, optimizer in state.items():
+            if isinstance(optimizer, Optimizer) and isinstance(tree.get(key), Mapping):
+                model = model_of(optimizer, owners, state.values())
+                names = [name for group in group_names(model, [optimizer])[0] for name in group]
+                if shards := describe_shards(model, names, tree[key]):
+                    tree[key] = with_shards(tree[key], shards)
+        saved = SavedTensors()
+        saved.share(session.control, tree)
+        session.plan(lambda: torch_writer(SaveRequest(location, tree, saved.item_for)), saved.tensors)
+        session.write()
+    session.report()

@@ -1,0 +1,179 @@
+"""Shards each model that Fabric sets up, and keeps what else refers to it valid: its keys, and earlier optimizers."""
+
+import contextlib
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.fabric.wrappers import _unwrap_compiled
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from lightning_tp_ckpt._base.errors import format_list
+from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.names import PlainNames, prefixed_modules
+from lightning_tp_ckpt._base.trees import tensors_in
+from lightning_tp_ckpt._checkpoint.model_keys import versions_of, with_versions
+from lightning_tp_ckpt._convert import huggingface
+from lightning_tp_ckpt._lightning.steps import Groups
+from lightning_tp_ckpt._parallel import meta, randomness, startup
+from lightning_tp_ckpt._parallel.failures import on_all_ranks
+from lightning_tp_ckpt._parallel.holders import Holders
+from lightning_tp_ckpt._parallel.mesh import TENSOR
+from lightning_tp_ckpt._parallel.ties import keeping_ties
+from lightning_tp_ckpt._parallel.tp_plan import Plan, apply_where_matched
+
+Parallelize = Callable[[Any, DeviceMesh], nn.Module]
+_Places = dict[str, tuple[nn.Module, str, Tensor]]
+"""By a parameter's plain name: its module, its name there, and itself."""
+
+_ORIGINAL_KEYS = "_tp_ckpt_original_keys"
+_SUCCESSOR = "_tp_ckpt_successor"
+
+
+class Sharder:
+    """One plan serves all models, so a pattern is a mistake only if none has matched it by the time that one runs."""
+
+    def __init__(
+        self, groups: Groups, device: torch.device, plan: Plan | None, parallelize: Parallelize | None
+    ) -> None:
+        self._groups, self._device, self._plan, self._parallelize = groups, device, plan, parallelize
+        self._unmatched = [plan] if isinstance(plan, str) else list(plan or ())
+        self._anything_shards = plan is not None or parallelize is not None or TENSOR not in groups.host.along
+        self._earlier = weakref.WeakValueDictionary[int, nn.Module]()
+        self._count = 0
+
+    def shard(self, original: nn.Module, load: Callable[[nn.Module], Iterable[Tensor]]) -> tuple[nn.Module, Holders]:
+        """Returns the model, ready to run. `load` may fill tensors once they are sharded, and says which."""
+        mesh, host, timeout = self._groups.mesh, self._groups.host, self._groups.timeout
+        self._anything_shards = self._anything_shards or startup.has_shards(original)
+        if not self._anything_shards:
+            raise ValueError("nothing shards this model: pass tp_plan or parallelize_fn to the strategy")
+        if TENSOR in host.along:
+            randomness.follow_first(host.along[TENSOR], self._device)
+        common: set[str] = set()
+        with on_all_ranks(mesh, timeout), startup.noting_kept_buffers(original, common):
+            places, keys = _places(original), _keys(original)
+            self._apply_plan(original)
+            module = original if self._parallelize is None else self._apply_function(original, self._parallelize)
+            startup.refuse_fsdp1(module)
+            model = _unwrap_compiled(module)[0]
+            self._refuse_broken_ties(places, model)
+        with _seed_moved_by(self._count):
+            holders = startup.make_ready(model, mesh, host, self._device, timeout, load(model), common, lenient=True)
+        self._earlier[self._count], self._count = model, self._count + 1
+        _note_successors(places, model)
+        if renamed := {key: keys.get(name, name) for name, key in _keys(model).items() if keys.get(name, name) != key}:
+            vars(model)[_ORIGINAL_KEYS] = renamed
+        if (blank := meta.still_blank(model)) and mesh.get_rank() == 0:
+            log.info(f"No reset_parameters() fills {format_list(blank)}: load or fill them before the model runs")
+        if blank or self._unmatched:
+            self._check_at_first_call(model)
+        return module, holders
+
+    def _apply_plan(self, model: nn.Module) -> None:
+        if self._plan is None or (self._plan == "auto" and not huggingface.models_in(model)):
+            return
+        unmatched = apply_where_matched(model, self._groups.mesh, self._plan, lenient=True)
+        self._unmatched = [pattern for pattern in self._unmatched if pattern in unmatched]
+
+    def _apply_function(self, model: nn.Module, parallelize: Parallelize) -> nn.Module:
+        with keeping_ties(model, self._groups.mesh[TENSOR]):
+            result = parallelize(model, self._groups.mesh)
+        if not isinstance(result, nn.Module):
+            raise TypeError(f"parallelize_fn returned {type(result).__name__}, and must return the module")
+        return result
+
+    def _refuse_broken_ties(self, before: _Places, model: nn.Module) -> None:
+        """Sharding replaces a parameter in one model only."""
+        replaced = {id(old) for _, _, old in before.values()}.difference(map(id, model.parameters()))
+        broken = replaced.intersection(id(p) for other in self._earlier.values() for p in other.parameters())
+        if names := [name for name, (_, _, old) in before.items() if id(old) in broken or _SUCCESSOR in vars(old)]:
+            raise ValueError(
+                f"{format_list(names)}: tied to a model that was set up earlier, and sharding would untie them. "
+                "Put both models into one module, and set that up."
+            )
+
+    def require_ready(self, model: nn.Module) -> None:
+        """Raises if the plan has a mistake, or if the model has tensors that were built on meta and never filled."""
+        if self._unmatched:
+            what = f"these tp_plan patterns match no module: {format_list(map(repr, self._unmatched))}"
+            what = 'tp_plan="auto" has found no transformers model' if self._plan == "auto" else what
+            raise ValueError(f"{what}\nIf that is for another model, set up all models before you run one.")
+        if blank := meta.still_blank(model):
+            raise meta.no_values(blank)
+
+    def _check_at_first_call(self, model: nn.Module) -> None:
+        def check(module: nn.Module, _: object) -> None:  # a function, which a deep copy of the model shares
+            if not torch.compiler.is_compiling():  # a compiled model is checked at its first optimizer step
+                self.require_ready(module)
+                handle.remove()
+
+        handle = model.register_forward_pre_hook(check, prepend=True)
+
+
+def original_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The state dict as on one device: its keys name all wrappers but those that `parallelize_fn` added."""
+    state = model.state_dict()
+    if blank := [name for name in meta.still_blank(model) if name in state]:
+        raise meta.no_values(blank)
+    if not (original := vars(model).get(_ORIGINAL_KEYS)):
+        return state
+    versions = OrderedDict((original.get(path, path), version) for path, version in versions_of(state).items())
+    return with_versions({original.get(key, key): value for key, value in state.items()}, versions)
+
+
+def follow_parameters(optimizer: Optimizer) -> None:
+    """Points an optimizer that is older than the sharding at the parameters that have replaced its own."""
+    if any(tensor.is_meta for _, tensor in tensors_in(list(optimizer.state.values()))):
+        raise _too_early("has made its state on the meta device")
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            if (new := vars(old).get(_SUCCESSOR, old)) is None:
+                raise _too_early("holds a parameter that parallelize_fn has taken out of the model")
+            group["params"][index] = new
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(old)
+
+
+@contextlib.contextmanager
+def _seed_moved_by(count: int) -> Iterator[None]:
+    """Meta tensors get values that follow from the seed and their names, so two like models would start out equal."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed((torch.initial_seed() + (count << 32)) % 2**64)
+        yield
+
+
+def _too_early(cause: str) -> ValueError:
+    return ValueError(
+        f"the optimizer {cause}. Build it after fabric.setup_module(model), and pass it to fabric.setup_optimizers."
+    )
+
+
+def _keys(model: nn.Module) -> dict[str, str]:
+    """The keys of the state dict and of its versions, by their plain names."""
+    state, plain = model.state_dict(keep_vars=True), PlainNames(model)
+    return {plain(key): key for key in (*versions_of(state), *state)}
+
+
+def _places(model: nn.Module) -> _Places:
+    plain = PlainNames(model)
+    return {
+        plain(prefix + name): (module, name, parameter)
+        for prefix, module in prefixed_modules(model)
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
+
+
+def _note_successors(before: _Places, model: nn.Module) -> None:
+    """Notes on each parameter that is gone which one has its place: in the same module, or else under the same name."""
+    now = {name: parameter for name, (_, _, parameter) in _places(model).items()}
+    live = set(map(id, now.values()))
+    for name, (module, own_name, old) in before.items():
+        if id(old) not in live:
+            new = module._parameters.get(own_name)
+            vars(old)[_SUCCESSOR] = new if id(new) in live else now.get(name)

@@ -1,0 +1,261 @@
+"""The strategy for Fabric: its hooks, each handed to the part that does the work."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Self, cast
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.strategies import ModelParallelStrategy, Strategy
+from lightning.fabric.utilities.types import Optimizable, ReduceOp
+from lightning.fabric.wrappers import _unwrap_compiled
+from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ParallelStyle
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._base.names import as_prefix
+from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, ReadFrom, WriteFrom, as_duration
+from lightning_tp_ckpt._checkpoint.arguments import as_locations, check_preprocess
+from lightning_tp_ckpt._checkpoint.load_session import WeightFiles
+from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
+from lightning_tp_ckpt._fabric import data, saving, whole_tensors
+from lightning_tp_ckpt._fabric.gradients import Gradients
+from lightning_tp_ckpt._fabric.loading import Loader
+from lightning_tp_ckpt._fabric.sharding import Parallelize, Sharder, follow_parameters, original_state_dict
+from lightning_tp_ckpt._formats.files import Location
+from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._lightning.metrics import whole
+from lightning_tp_ckpt._lightning.steps import Groups, timeout_in_force
+from lightning_tp_ckpt._parallel import dropout
+from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, axis_sizes, build_mesh, check_sizes
+from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizer
+from lightning_tp_ckpt._parallel.pretrained import adapt_save_pretrained
+from lightning_tp_ckpt._parallel.tp_plan import check_plan
+
+
+class TensorParallelFabricStrategy(ModelParallelStrategy):
+    """Tensor and data parallelism for Fabric, with the checkpoints of one device. Rank 0 alone needs the file.
+
+    Args:
+        parallelize_fn: Gets each model that is set up and the device mesh, after `tp_plan`, and returns the model.
+        data_parallel_size: Replicas of the model. "auto": what is left of the world.
+        tensor_parallel_size: Ranks that share each layer. "auto": what is left of the world if `data_parallel_size`
+            is given, else one node's devices.
+        tp_plan: Module pattern to style, or "auto" for transformers' plans. Each model takes what matches it.
+        initial_weights: Loaded into the first model that is set up: one source, or a list in which later ones override
+            earlier ones. They also fill what a checkpoint lacks of that model.
+        prefix: Cut from the keys of `initial_weights` and of `load_raw`'s file. Without one, a prefix is found if
+            exactly one fits.
+        preprocess_fn: Edits the state dict of those files, once, on rank 0.
+        read_from: Who reads a checkpoint: "rank0", one rank per "node", "all", or "striped" for a part each.
+        write_from: Who writes a checkpoint: "rank0", or "striped" for a part each.
+        buffer_bytes: The most host memory that a rank spends on a transfer.
+        verify: Whether to check a torch file's CRCs while reading it.
+        save_distributed_checkpoint: Must be false, since a save is always one file.
+        io_timeout: How long ranks wait for a reader or writer that makes no progress.
+        sync_batches: Whether the ranks of a replica compare each batch of a loader that is set up, and their
+            generators, and take the first rank's if they differ.
+        process_group_backend: The torch.distributed backend; by default that of the device.
+        timeout: Bounds collective calls, and the transfers themselves.
+    """
+
+    _groups: Groups | None = None
+    _sharder: Sharder
+    _gradients: Gradients
+
+    def __init__(
+        self,
+        parallelize_fn: Parallelize | None = None,
+        data_parallel_size: int | Literal["auto"] = "auto",
+        tensor_parallel_size: int | Literal["auto"] = "auto",
+        *,
+        tp_plan: dict[str, str | ParallelStyle] | Literal["auto"] | None = None,
+        initial_weights: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        prefix: str = "",
+        preprocess_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        read_from: ReadFrom = "rank0",
+        write_from: WriteFrom = "rank0",
+        buffer_bytes: int = BUFFER_BYTES,
+        verify: bool = True,
+        save_distributed_checkpoint: bool = False,
+        io_timeout: timedelta | float = IO_TIMEOUT,
+        sync_batches: bool = True,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+    ) -> None:
+        if parallelize_fn is not None and not callable(parallelize_fn):
+            raise ValueError(f"parallelize_fn must be callable, not {parallelize_fn!r}; a plan goes in tp_plan")
+        check_sizes(data_parallel_size, tensor_parallel_size)
+        check_preprocess(preprocess_fn)
+        if tp_plan is not None:
+            check_plan(tp_plan)
+        if save_distributed_checkpoint:
+            raise ValueError(
+                f"{type(self).__name__} saves one file, so save_distributed_checkpoint must be False. "
+                'With write_from="striped", every rank writes a part of it.'
+            )
+        timeout = timeout and as_duration("timeout", timeout)
+        super().__init__(
+            parallelize_fn,  # type: ignore[arg-type]
+            *(data_parallel_size, tensor_parallel_size, False, process_group_backend, timeout),
+        )
+        self._options = Options(
+            read_from, verify, buffer_bytes, as_duration("io_timeout", io_timeout), write_from=write_from
+        )
+        self._sizes = data_parallel_size, tensor_parallel_size
+        self._parallelize, self._tp_plan, self._sync_batches = parallelize_fn, tp_plan, sync_batches
+        self._files = WeightFiles(as_prefix(prefix), preprocess_fn, as_locations(initial_weights))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A copy of a model that was set up belongs to the same strategy, whose process groups cannot be copied."""
+        return self
+
+    # Setting up
+
+    @property
+    @override
+    def parallel_devices(self) -> list[torch.device] | None:
+        if not self._parallel_devices:
+            private.refuse_precision(self)
+        return self._parallel_devices
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device] | None) -> None:
+        self._parallel_devices = devices
+
+    def _axis_sizes(self) -> dict[str, int]:
+        return axis_sizes(1, *self._sizes, self.world_size, self.num_processes)
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._axis_sizes()  # fails before any process is started
+        if getattr(self.precision, "scaler", None) is not None:
+            raise ValueError('a gradient scaler is not supported; use precision="bf16-mixed"')
+        super()._configure_launcher()
+
+    @override
+    def setup_environment(self) -> None:
+        Strategy.setup_environment(self)
+        self._setup_distributed()
+        if self._groups is not None:  # launched again
+            return
+        sizes, timeout = self._axis_sizes(), timeout_in_force(self._timeout)
+        connect_side_groups(background=False, timeout=timeout)
+        self._device_mesh = mesh = build_mesh(self.root_device.type, sizes, timeout)
+        self._data_parallel_size, self._tensor_parallel_size = sizes[DATA], sizes[TENSOR]
+        dropout.track_dtensors(mesh)
+        self._groups = groups = Groups(mesh, timeout)
+        self._sharder = Sharder(groups, self.root_device, self._tp_plan, self._parallelize)
+        self._gradients = Gradients(groups, self.root_device, isinstance(self.precision, MixedPrecision))
+        self._backward_sync_control = self._gradients
+        self._loader = Loader(self._options, self._files, self.node_rank, self._gradients.owners)
+
+    def _launched(self) -> Groups:
+        if self._groups is None:
+            raise RuntimeError(f"{type(self).__name__} has no ranks yet; call fabric.launch() first")
+        return self._groups
+
+    @override
+    @without_collection()
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        mesh = self._launched().mesh
+        module, holders = self._sharder.shard(module, functools.partial(self._loader.initial, device=self.root_device))
+        model = _unwrap_compiled(module)[0]  # as Fabric hands it to the other hooks
+        connect_peers(dict([*model.named_parameters(), *model.named_buffers()]), self._options, self.node_rank)
+        self._gradients.add(model, holders)
+        whole_tensors.accept_in_model(model)
+        adapt_save_pretrained(model, mesh)
+        return module
+
+    @override
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        follow_parameters(optimizer)
+        adapt_optimizer(optimizer, self._launched().mesh)
+        whole_tensors.accept_in_optimizer(optimizer)
+        return optimizer
+
+    @override
+    def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
+        return data.for_replica(dataloader, self._launched(), self.root_device, self._sync_batches)
+
+    # Training
+
+    @functools.wraps(Strategy.backward)  # Fabric forbids `loss.backward()` if it sees an override, and here it works
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: object, **kwargs: object) -> None:
+        with contextlib.nullcontext() if self._groups is None else self._gradients.backward():
+            super().backward(tensor, module, *args, **kwargs)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizable, **kwargs: Any) -> object:
+        step = functools.partial(super().optimizer_step, optimizer)
+        for model in self._gradients.owners(cast(Optimizer, optimizer)):
+            self._sharder.require_ready(model)
+        return self._gradients.step(cast(Optimizer, optimizer), step, **kwargs)
+
+    @override
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        return self._gradients.clip_norm(optimizer, max_norm, norm_type, error_if_nonfinite)
+
+    @override
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self._gradients.clip_value(optimizer, clip_val)
+
+    @override
+    def all_reduce(
+        self, tensor: Tensor, group: dist.ProcessGroup | None = None, reduce_op: ReduceOp | str | None = "mean"
+    ) -> Tensor:
+        return super().all_reduce(cast(Tensor, whole(tensor)), group, reduce_op)
+
+    # Checkpoints
+
+    @override
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return original_state_dict(module)
+
+    @override
+    def save_checkpoint(
+        self,
+        path: Location,
+        state: dict[str, Any],
+        storage_options: object = None,
+        filter: dict[str, Callable[[str, Any], bool]] | None = None,
+    ) -> None:
+        self._launched()
+        if storage_options is not None:
+            raise ValueError("storage_options is not supported; configure fsspec (fsspec.config.conf) for URLs instead")
+        convert = functools.partial(self._convert_stateful_objects_in_state, filter=filter or {})
+        saving.save(path, data.unwrapped(state), convert, self._gradients.owners, self._options, self.node_rank)
+
+    @override
+    def load_checkpoint(
+        self,
+        path: Location,
+        state: nn.Module | Optimizer | dict[str, Any] | None = None,
+        strict: bool = True,
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        self._launched()
+        if isinstance(state, nn.Module | Optimizer):
+            self._loader.load_raw(path, state, strict, weights_only)
+            return {}
+        if state is not None and not isinstance(state, dict):
+            raise TypeError(f"state must be a dict, a module or an optimizer, not {type(state).__name__}")
+        values, remainder = self._loader.load(path, data.unwrapped(state or {}), strict, weights_only)
+        if state is not None:
+            state.update(values)
+        return remainder
