@@ -191,7 +191,8 @@ def test_setting_up():
         assert "match no module: '0', '2'" in refusal(model, tokens()[0])
         other = fabric.setup(nn.Sequential(nn.Linear(4, 4), nn.PReLU(), nn.Linear(4, 4)))
         outputs = fabric.all_gather(model(tokens()[0]))
-        assert torch.equal(*outputs) and isinstance(bias := other.module[0].bias, DTensor)
+        bias = other.module[0].bias
+        assert torch.equal(*outputs) and isinstance(bias, DTensor)
         assert_alike(weights(model), weights(Net(seed=0)), 0)
         assert_alike(fabric.all_reduce(bias.detach()), whole(bias), 0)
 

@@ -121,7 +121,7 @@ class GradientAverager:
             ours = sorted((p for p in trainable.values() if self._holders.group(p, DATA) is not None), key=self._place)
             for parameter in ours:
                 if parameter not in self._hooks:
-                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._arrived)
+                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(_ArrivalHook(self))
             if len(self._plans) == _KEPT_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = BucketPlan(ours, self._buckets(p for p in ours if id(p) not in self._sparse))
@@ -216,11 +216,21 @@ class GradientAverager:
             parameter.grad = torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False)
 
 
+class _ArrivalHook:
+    """Holds the averager weakly: the garbage collector cannot free a cycle that leads through a tensor's hooks."""
+
+    def __init__(self, averager: GradientAverager) -> None:
+        self.averager = weakref.ref(averager)
+
+    def __call__(self, parameter: Tensor) -> None:
+        if (averager := self.averager()) is not None:
+            averager._arrived(parameter)
+
+
 def averager_of(parameters: Iterable[Tensor]) -> GradientAverager | None:
     """The averager of the run that trains these parameters, if that run has several replicas."""
     hooks = (hook for parameter in parameters for hook in (parameter._post_accumulate_grad_hooks or {}).values())
-    owners = (getattr(hook, "__self__", None) for hook in hooks)
-    return next((owner for owner in owners if isinstance(owner, GradientAverager)), None)
+    return next(filter(None, (hook.averager() for hook in hooks if isinstance(hook, _ArrivalHook))), None)
 
 
 def _concatenated(padded: Tensor, counts: list[int], group: dist.ProcessGroup) -> Tensor:
