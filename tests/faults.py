@@ -81,8 +81,9 @@ class Bucket(fsspec.AbstractFileSystem):
         for key in map(unquote, os.listdir(self.root)):
             if key.startswith(prefix):
                 first, inside, _ = key[len(prefix) :].partition("/")
-                size = 0 if inside else self._file(key).stat().st_size
-                entries[first] = {"name": prefix + first, "size": size, "type": "directory" if inside else "file"}
+                with contextlib.suppress(FileNotFoundError):  # another process may have removed it since
+                    size = 0 if inside else self._file(key).stat().st_size
+                    entries[first] = {"name": prefix + first, "size": size, "type": "directory" if inside else "file"}
         return list(entries.values())
 
     def info(self, path, **_):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -10,10 +11,12 @@ import time
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from models import saved, trainer, weights
-from ranks import logged, run
+from ranks import failure, logged, run
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -203,6 +206,53 @@ def test_the_requeue_signal_gives_one_checkpoint_and_one_requeue_and_the_next_st
         assert (heard, len(scontrol())) == ([rank], 5)
 
     run(2, main, deadline=400)
+
+
+def test_rank_0_alone_numbers_a_requeue_after_background_saves_and_a_failure_reaches_all_ranks(scontrol):
+    root = os.getcwd()
+
+    class Unfinishable(DummyLogger):
+        def finalize(self, status):
+            if status == "finished" and dist.get_rank() == 1:
+                raise OSError("the log server is gone")
+
+    def main(rank):
+        join_slurm_job(rank, root)
+        events, folder = [], f"{root}/run"
+
+        def audit(event, arguments):
+            if event == "os.rename" and "step=2" in str(arguments[1]):
+                time.sleep(0.3)  # the requeue is due while this save is still in the background
+                events.append("background save")
+            elif event in ("os.listdir", "os.scandir") and arguments[0] == folder and model.global_step == 2:
+                events.append("listing")
+                if "fails" in events:
+                    raise OSError("the listing failed")
+
+        def requeued():
+            nonlocal model
+            model = Model([("step", 1)] * rank, signal.SIGUSR1)
+            return model
+
+        model = None
+        sys.addaudithook(audit)
+        saving = ModelCheckpoint(f"{root}/saves", "{step}", every_n_train_steps=2, save_top_k=-1)
+        fit(requeued(), SHARDED | {"async_save": True}, default_root_dir=folder, callbacks=[saving])
+        assert events[:2] == (["background save", "listing"] if rank == 0 else [])
+
+        logger = failure(fit, requeued(), default_root_dir=f"{root}/other", logger=Unfinishable())
+        events.append("fails")
+        folder = f"{root}/other"
+        listing = failure(fit, requeued(), default_root_dir=folder)
+        del os.environ["SLURM_JOB_ID"]
+        return logger, listing, failure(fit, requeued(), default_root_dir=f"{root}/third")
+
+    logger, listing, no_job = run(2, main)[0]
+    assert re.fullmatch("Cannot requeue .*on rank 1, .*the log server is gone; no checkpoint was saved for it.", logger)
+    assert "the listing failed; no checkpoint was saved" in listing
+    assert "SLURM_JOB_ID" in no_job and no_job.endswith("third/hpc_ckpt_1.ckpt is saved.")
+    assert os.listdir("run") == os.listdir("third") == ["hpc_ckpt_1.ckpt"] and not os.path.exists("other")
+    assert scontrol() == ["requeue 42"]
 
 
 def test_manual_accumulation_delays_a_stop_and_a_checkpoint_from_inside_it_warns():

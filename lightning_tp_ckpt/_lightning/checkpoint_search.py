@@ -34,11 +34,11 @@ def finding_checkpoints(trainer: pl.Trainer, io_timeout: timedelta = IO_TIMEOUT)
     """Surrounds Lightning's search for a checkpoint."""
     connector = trainer._checkpoint_connector
 
-    def newest_hpc_number(folder: str, _: str) -> int | None:
-        return run_watched(lambda: _newest_hpc_number(folder), io_timeout)
+    def newest_number(folder: str, _: str) -> int | None:
+        return run_watched(lambda: newest_hpc_number(folder), io_timeout)
 
     with (
-        replaced(connector, "_CheckpointConnector__max_ckpt_version_in_folder", newest_hpc_number),
+        replaced(connector, "_CheckpointConnector__max_ckpt_version_in_folder", newest_number),
         wrapped(connector, "_parse_ckpt_path", functools.partial(_choose, trainer, io_timeout)),
     ):
         yield
@@ -79,7 +79,8 @@ def _choose(
     return path
 
 
-def _newest_hpc_number(folder: str) -> int | None:
+def newest_hpc_number(folder: str) -> int | None:
+    """The highest N for which a save of `hpc_ckpt_N.ckpt` was completed."""
     numbers = sorted((int(match[1]) for match in map(_HPC_NAME.fullmatch, _names_in(folder)) if match), reverse=True)
     return next((n for n in numbers if _key_file(os.path.join(folder, f"hpc_ckpt_{n}.ckpt")) is not None), None)
 

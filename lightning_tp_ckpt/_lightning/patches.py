@@ -64,6 +64,7 @@ PATCHES = (
         "_evaluation_step _predict_step on_run_end",
         "The ranks agree on signals between batches",
     ),
+    Patch("The checkpoint connector", "hpc_save_path", "Rank 0 alone numbers a requeue's checkpoint"),
     Patch("The Trainer", "save_checkpoint", "A requeue outside `fit` must not bury the last checkpoint of training"),
     # Exact resumes
     Patch(

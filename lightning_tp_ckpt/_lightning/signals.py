@@ -7,11 +7,12 @@ their counts on the host, and then save, requeue or stop together.
 
 import contextlib
 import functools
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import lightning.pytorch as pl
 import torch
@@ -23,9 +24,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_tp_ckpt._base.logs import log
-from lightning_tp_ckpt._comm.control import collective_timeout, tree_neighbours
+from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout, tree_neighbours
 from lightning_tp_ckpt._comm.side_groups import forget, sever, side_group
+from lightning_tp_ckpt._lightning.checkpoint_search import newest_hpc_number
 from lightning_tp_ckpt._lightning.patches import replaced, wrapped
+
+if TYPE_CHECKING:
+    from lightning_tp_ckpt._lightning.strategy import TensorParallelStrategy
 
 T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object] | int | None
@@ -198,13 +203,32 @@ class _Signals:
             raise SIGTERMException
 
     def _requeue(self) -> None:
-        """Runs Lightning's handler, which saves `hpc_ckpt_N.ckpt` and calls `scontrol requeue`."""
-        trainer = self._trainer
-        with contextlib.ExitStack() as stack:
-            # A Trainer that has not trained must not bury the last requeue's checkpoint under a newer one.
-            if not trainer.optimizers and trainer.strategy.broadcast(self._was_requeued()):
-                stack.enter_context(replaced(trainer, "save_checkpoint", lambda path: None))
-            self._connector._slurm_sigusr_handler_fn(self._requeue_signal, None)  # type: ignore[arg-type]
+        """Runs Lightning's handler, which closes the loggers, saves `hpc_ckpt_N.ckpt` and calls `scontrol requeue`.
 
-    def _was_requeued(self) -> bool:
-        return self._trainer.is_global_zero and self._trainer._checkpoint_connector._hpc_resume_path is not None
+        If any of that fails on one rank, all raise. The handler would have every rank list the folder to choose N,
+        while a background save may be changing it. Here rank 0 chooses, once those saves are done.
+        """
+        trainer, strategy = self._trainer, cast("TensorParallelStrategy", self._trainer.strategy)
+        control = ControlGroup("requeue", "the SLURM job", strategy._options.io_timeout)
+        control.outcome = "no checkpoint was saved for it"
+        newest: int | None = None
+
+        def next_path(folder: str) -> str:
+            nonlocal newest
+            strategy._saver.wait()
+            newest = control.from_root(lambda: control.run_io(lambda: newest_hpc_number(folder)))
+            return os.path.join(folder, f"hpc_ckpt_{(newest or 0) + 1}.ckpt")
+
+        def save(save_checkpoint: Callable[[str], None], path: str) -> None:
+            # A Trainer that has not trained must not bury the last requeue's checkpoint under a newer one.
+            if trainer.optimizers or newest is None:
+                save_checkpoint(path)
+                control.outcome = f"{path} is saved"
+
+        with (
+            replaced(trainer._checkpoint_connector, "hpc_save_path", next_path),
+            wrapped(trainer, "save_checkpoint", save),
+            control.together(),
+        ):
+            control.assemble(None, self._timeout, strategy.node_rank)
+            self._connector._slurm_sigusr_handler_fn(self._requeue_signal, None)  # type: ignore[arg-type]
