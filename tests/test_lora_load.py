@@ -6,7 +6,9 @@ import pytest
 import torch
 from models import Net, assert_same, fit, saved, trainer, weights
 from ranks import alone, run
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_tp_ckpt import CheckpointError, load_checkpoint
 
@@ -117,6 +119,36 @@ def test_a_prompt_and_an_ia3_adapter():
         assert_same(logits(model.eval()), logits(base_model("dora")))
         load_checkpoint("adapter", model)
         assert_same(weights(model), weights(truth))
+
+
+def test_published_layouts_are_converted_for_the_base_and_for_the_adapter():
+    """Both have a weight for each expert, where the model stacks them."""
+    (base := base_model("experts")).save_pretrained("experts")
+    peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"]).save_pretrained("adapter")
+    factors = {}
+    for key, weight in load_file("experts/model.safetensors").items():
+        if ".experts." in key:
+            stem = f"base_model.model.{key.removesuffix('.weight')}"
+            factors[f"{stem}.lora_A.weight"] = torch.randn(2, weight.shape[1])
+            factors[f"{stem}.lora_B.weight"] = torch.randn(weight.shape[0], 2)
+    save_file(factors, "adapter/adapter_model.safetensors")
+    model = peft.get_peft_model(
+        AutoModelForCausalLM.from_config(base.config), peft.PeftConfig.from_pretrained("adapter")
+    )
+    load_checkpoint("experts", model)
+    load_checkpoint("adapter", model)
+    assert_same(weights(model), weights(peft.PeftModel.from_pretrained(base, "adapter")))
+
+
+def test_under_compile_and_activation_checkpointing():
+    settings = {"use_dora": True, "modules_to_save": ["norm"]}
+    torch.save(weights(Net()), "base.pt")
+    (truth := disturbed(small(**settings))).save_pretrained("adapter")
+    model = small(1, **settings)
+    model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+    for source in ("base.pt", "adapter"):
+        load_checkpoint(source, torch.compile(model))
+    assert_same(weights(model), weights(truth))
 
 
 def test_pipeline_stages_take_their_parts_of_both():

@@ -31,6 +31,7 @@ CASES = {
         {},
         {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     ),
+    "tied adapters": ("gemma", {}, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
     "latent attention": ("deepseek_v3", {}, {"target_modules": "all-linear"}),
     "experts": ("gpt_oss", {}, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     "position bias": ("t5", {}, {"target_modules": ["relative_attention_bias", "q", "wo"]}),
@@ -41,6 +42,9 @@ def adapted(family, changes, settings):
     model = peft.get_peft_model(
         tiny_model(family, **changes), peft.LoraConfig(r=4, init_lora_weights=False, **settings)
     )
+    for name, parameter in model.named_parameters():
+        if "lora_embedding" in name and settings.get("ensure_weight_tying"):  # or the head's logits would diverge
+            parameter.data.mul_(0.2)
     return model.train()
 
 
@@ -145,6 +149,7 @@ def test_other_tuners_are_refused_by_name_before_anything_is_sharded():
         "TrainableTokens": peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3]),
     }
     models = {name: peft.get_peft_model(tiny_model("llama"), config) for name, config in configs.items()}
+    on_meta = peft.get_peft_model(tiny_model("gemma").to("meta"), peft.LoraConfig(**CASES["tied adapters"][2]))
 
     def main(_):
         for name, model in models.items():
@@ -152,5 +157,12 @@ def test_other_tuners_are_refused_by_name_before_anything_is_sharded():
             with pytest.raises(ValueError, match=name):
                 apply_tp_plan(model, world_mesh(), "auto")
             assert_same(model.state_dict(), before)
+        with pytest.raises(ValueError, match="ensure_weight_tying"):
+            apply_tp_plan(on_meta, world_mesh(), "auto")
+        sharded = apply_tp_plan(peft.get_peft_model(Net(), peft.LoraConfig(target_modules=["up"])), world_mesh(), PLAN)
+        with pytest.raises(ValueError, match="merge_adapters=True"):
+            sharded.merge_and_unload()
+        with pytest.raises(ValueError, match="before the model is sharded"):
+            sharded.add_adapter("late", peft.LoraConfig(target_modules=["up"]))
 
     run(2, main)

@@ -105,7 +105,8 @@ def structural_copy(module: nn.Module, stand_in: StandIn, *, bare: bool = False,
     for name, value in vars(module).items():
         if type(value) in (dict, OrderedDict, list, set):
             value = type(value)() if "_hooks" in name else value.copy()
-        vars(new)[name] = value
+        if not (callable(value) and callable(getattr(type(new), name, None))):  # a method that was replaced
+            vars(new)[name] = value
     for table in (new._parameters, new._buffers):
         table.update({name: stand_in(prefix + name, own) for name, own in table.items() if own is not None})  # type: ignore[misc]
     for name, child in module._modules.items():

@@ -6,18 +6,20 @@ matrices, the one that meets the cut dim is cut with it, and the other is replic
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from lightning_tp_ckpt._convert.peft_model import is_peft
+from lightning_tp_ckpt._base.memory import identity
+from lightning_tp_ckpt._convert.peft_model import is_lora, is_peft
 from lightning_tp_ckpt._parallel.experts import WholeExperts, expert_count
 from lightning_tp_ckpt._parallel.layers import Columns, Rows, Vocabulary
 from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split, base_of
+from lightning_tp_ckpt._sharding.layout import local, wrap
 
 _COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)(?=\.|$)")
 
@@ -97,6 +99,52 @@ def _require_lora(wrapper: nn.Module, path: str, *kinds: str) -> None:
             f"{path} is wrapped in {found}, which tp_plan cannot shard. It shards LoRA, rsLoRA and DoRA; "
             "for anything else, leave the layer out of the plan or of the adapter's targets."
         )
+
+
+def tied_adapters(layers: Collection[nn.Module], device_type: str) -> list[tuple[nn.Module, nn.Module, str]]:
+    """The embeddings and heads among `layers` that share an adapter's memory, as `ensure_weight_tying` makes them.
+
+    Each comes with that adapter's name. Their parameters are different objects, so any move would part them.
+    """
+    loras = [layer for layer in layers if is_lora(layer)]
+    tables = {_memory(a): (layer, name) for layer in loras for name, a in layer.lora_embedding_A.items()}
+    found = []
+    for head, second in ((layer, b) for layer in loras for b in layer.lora_B.parameters()):
+        if (pair := tables.get(_memory(second))) is not None:
+            if second.device.type != device_type:
+                raise ValueError(
+                    f"ensure_weight_tying ties the embedding's adapter {pair[1]!r} to the head's, and the move from "
+                    f"{second.device.type} to {device_type} would undo that. Wrap the model on its device, "
+                    "or put the embedding into modules_to_save instead of target_modules."
+                )
+            found.append((pair[0], head, pair[1]))
+    return found
+
+
+def _memory(tensor: Tensor) -> object:
+    return identity(local(tensor))[0]  # type: ignore[index]
+
+
+def tie_again(embedding: nn.Module, head: nn.Module, name: str) -> None:
+    """After sharding: makes each rank's part of the head's adapter the transpose of its part of the embedding's."""
+    for ours, theirs in (("lora_A", "lora_embedding_B"), ("lora_B", "lora_embedding_A")):
+        layer, shared = head.get_submodule(f"{ours}.{name}"), embedding.get_parameter(f"{theirs}.{name}")
+        if isinstance(own := layer.get_parameter("weight"), DTensor):
+            alias = wrap(local(shared).T, own.device_mesh, own.placements, own.shape)
+            layer.weight = nn.Parameter(alias, own.requires_grad)
+
+
+def guard(wrapper: nn.Module) -> None:
+    """Makes those of peft's methods that cannot work on a sharded layer say so."""
+    advice = {
+        "merge": "be merged in place. Call save_checkpoint with merge_adapters=True",
+        "update_layer": "take another adapter. Add all adapters before the model is sharded",
+    }
+    vars(wrapper).update({name: functools.partial(_refuse, text) for name, text in advice.items()})
+
+
+def _refuse(advice: str, /, *_: object, **__: object) -> NoReturn:
+    raise ValueError(f"a LoRA layer that is sharded cannot {advice}.")
 
 
 class _SummedOutput(LocalStyle):

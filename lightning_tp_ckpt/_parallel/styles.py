@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from lightning_tp_ckpt._convert.peft_model import is_lora
 from lightning_tp_ckpt._parallel import experts, layers, lora
 from lightning_tp_ckpt._parallel.layers import Heads, is_linear, is_transposed
 from lightning_tp_ckpt._parallel.local_style import LocalStyle, Split, base_of
@@ -93,6 +94,8 @@ def style_for(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle |
 
 def apply_style(module: nn.Module, mesh: DeviceMesh, style: ParallelStyle) -> None:
     parallelize_module(module, mesh, style)
+    if is_lora(module):
+        lora.guard(module)
     if isinstance(style, ColwiseParallel | RowwiseParallel | LocalStyle):
         module.register_forward_hook(_allow_edits)
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import unwrapped
+from lightning_tp_ckpt._convert.peft_model import has_adapters
 from lightning_tp_ckpt._parallel import lora, styles
 from lightning_tp_ckpt._parallel.auto_plan import auto_plan, complete
 from lightning_tp_ckpt._parallel.corrections import correct
@@ -84,9 +85,12 @@ def apply_where_matched(root: nn.Module, mesh: DeviceMesh, plan: Plan, lenient: 
             raise ValueError(f"{choice.path} is sharded already; {advice}")
         if (style := styles.style_for(module, choice, degree)) is not None:
             resolved[module] = style
+    tied = lora.tied_adapters(paths, mesh.device_type) if has_adapters(root) else []
     with keeping_ties(root, mesh):
         for module, style in resolved.items():
             styles.apply_style(module, mesh, style)
+    for embedding, head, adapter in tied:
+        lora.tie_again(embedding, head, adapter)
     for module, name, size in corrections.sizes:
         setattr(module, name, size)
     if dist.get_rank() == 0 and degree > 1:
