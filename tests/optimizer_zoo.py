@@ -52,7 +52,7 @@ class Block(nn.Module):
         a, b, c = fused.split([(unit := fused.shape[-1] // 4) * 2, unit, unit], -1)
         x = x + self.down(a[:, ::2] * b + a[:, 1::2] * c)
         x = x + self.square_down(self.square_up(x).tanh())
-        routes = torch.arange(5).expand(len(x), 5), self.plain(x).sigmoid()
+        routes = torch.arange(5, device=x.device).expand(len(x), 5), self.plain(x).sigmoid()
         return x + self.experts(x, *routes) / 5 + self.stacked(x, *routes) / 5
 
 

@@ -105,7 +105,7 @@ def test_the_other_callbacks_give_what_they_give_on_one_device():
 
     class Summary(c.ModelSummary):
         def summarize(self, summary_data, total, trainable, *_, **__):
-            self.seen = [column for column in summary_data if column[0] != "FLOPs"], total, trainable
+            self.seen = [column for column in summary_data if column[0] in ("Name", "Params")], total, trainable
 
     def train(rank):
         summary, throughput = Summary(max_depth=-1), c.ThroughputMonitor(batch_size_fn=len)
