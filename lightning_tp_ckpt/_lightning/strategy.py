@@ -22,17 +22,17 @@ from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, a
 from lightning_tp_ckpt._checkpoint.arguments import as_locations, check_preprocess
 from lightning_tp_ckpt._checkpoint.load_session import WeightFiles
 from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
-from lightning_tp_ckpt._comm.control import collective_timeout
 from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._lightning import other_package, patches, private, signals
+from lightning_tp_ckpt._lightning import callbacks, other_package, patches, private, signals
 from lightning_tp_ckpt._lightning.restoring import Restorer, note_weights
 from lightning_tp_ckpt._lightning.resume_state import ResumeState, stream_number
 from lightning_tp_ckpt._lightning.saving import Saver
 from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
 from lightning_tp_ckpt._lightning.step_hooks import StepHooks
-from lightning_tp_ckpt._lightning.steps import Groups, Steps
+from lightning_tp_ckpt._lightning.steps import Groups, Steps, timeout_in_force
 from lightning_tp_ckpt._parallel import dropout, randomness
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, sizes_of
+from lightning_tp_ckpt._parallel.pretrained import adapt_save_pretrained
 from lightning_tp_ckpt._parallel.tp_plan import check_plan
 
 _NAME = "tensor_parallel"
@@ -147,10 +147,7 @@ class TensorParallelStrategy(StepHooks):
         module, device = self._module, self.root_device
         sizes = axis_sizes(*self._sizes, self.world_size, self.num_processes)
         mesh = private.mesh_of(module)
-        # The script may have made the process group itself, with a timeout of its own.
-        timeout = (
-            collective_timeout() if self._timeout is None or self._timeout == default_pg_timeout else self._timeout
-        )
+        timeout = timeout_in_force(self._timeout)
         connect_side_groups(background=self._async_save, timeout=timeout)
         if mesh is None or sizes_of(mesh) != sizes:
             if mesh is not None and is_sharded(module):
@@ -167,6 +164,7 @@ class TensorParallelStrategy(StepHooks):
         self._until_sharded = self._run.enter_context(contextlib.ExitStack())
         self._until_sharded.enter_context(self._sharding.intercept())
         self._run.enter_context(private.wrap_sampler_choice(module.trainer, self._needs_distributed_sampler))
+        callbacks.watch(module.trainer, mesh, self._run)
         if module.trainer.state.fn == "fit":
             self._restorer.resume_state = ResumeState(module.trainer, mesh)
             self._restorer.resume_state.watch(self._run)
@@ -195,6 +193,7 @@ class TensorParallelStrategy(StepHooks):
         self.accelerator.setup(trainer)
         holders = self._sharding.finish(self._restorer.filled)
         self._restorer.filled = []
+        adapt_save_pretrained(self._module, self.device_mesh)
         tensors = dict([*self._module.named_parameters(), *self._module.named_buffers()])
         connect_peers(tensors, self._options, self.node_rank)
         randomness.branch(stream_number(self.device_mesh), self.root_device)
