@@ -55,7 +55,7 @@ def test_an_attribute_that_lightning_no_longer_has_is_named():
 def test_each_package_imports_only_from_those_above_it():
     page = (ROOT / "docs/architecture.md").read_text()
     order = re.findall(r"^\| `(_\w+)` \|", page, re.MULTILINE)
-    assert len(order) == 9
+    assert len(order) == 10
     for place, package in enumerate(order):
         for path in (ROOT / "lightning_tp_ckpt" / package).glob("*.py"):
             assert set(re.findall(r"from lightning_tp_ckpt\.(\w+)", path.read_text())) <= set(order[: place + 1]), path
