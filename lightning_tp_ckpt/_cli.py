@@ -195,10 +195,12 @@ def _export(arguments: argparse.Namespace) -> int:
             return WriteItem(source, source.shape, cast_to(key, source.dtype, dtype))
 
         def copy(advance: Callable[[int], object]) -> None:
-            for item in writer.items:
-                for part in checkpoint.stream(_source_for(item)):
-                    writer.write(byte_view(part))
+            for layout, output in zip(writer.layouts, writer.outputs, strict=True):
+                output.write(layout.framing(0, {}))
+                for part in (part for item in layout.items for part in checkpoint.stream(_source_for(item))):
+                    output.write(byte_view(part))
                     advance(part.nbytes)
+                output.finish()
             checkpoint.check()
 
         state = require_weights(checkpoint.tree).items()
@@ -212,8 +214,10 @@ def _export(arguments: argparse.Namespace) -> int:
         with session.control.together():
             request = SaveRequest(arguments.target, {"state_dict": weights}, item_for, files, arguments.max_shard_bytes)
             session.writer = writer = format.make_writer(request)
-            session.write_from(lambda advance: session.control.run_io(lambda: copy(advance)))
-    print(f"{arguments.target}: {len(writer.items)} tensors, {in_units(writer.bytes_written)}")
+            session.write_with(lambda advance: session.control.run_io(lambda: copy(advance)))
+    print(
+        f"{arguments.target}: {sum(len(layout.items) for layout in writer.layouts)} tensors, {in_units(writer.bytes_written)}"
+    )
     return 0
 
 
@@ -247,7 +251,7 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("--atol", type=float, default=0.0, help="the largest difference that counts as none")
     diff.add_argument("--weights", action="store_true", help="leave optimizer state out")
     export = command("export", _export, "write the weights as safetensors or a Hugging Face folder", "source", "target")
-    formats = [name for name, format in FORMATS.items() if format.weights_only]
+    formats = [name for name, format in FORMATS.items() if format.weights_only and format.suffix]
     export.add_argument("--format", choices=formats, help="by default the suffix decides")
     export.add_argument("--prefix", default="", help="cut this from the keys; for a folder, the config finds it")
     export.add_argument("--config", help="a config.json, or a folder or hf:// URL with one; by default the source's")

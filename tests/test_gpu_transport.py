@@ -13,12 +13,15 @@ from ranks import alone, failure, run
 from torch.distributed.tensor import Replicate, Shard
 
 from lightning_tp_ckpt import CheckpointError
+from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._comm.control import ControlGroup
+from lightning_tp_ckpt._comm.gather import Gather
 from lightning_tp_ckpt._comm.packing import BucketMemory
 from lightning_tp_ckpt._comm.planner import Job, Planner, ShardMap
+from lightning_tp_ckpt._comm.scatter import Scatter
 from lightning_tp_ckpt._comm.snapshot import PinnedPool, Snapshot
-from lightning_tp_ckpt._comm.staging import StagingBuffer, tune, wire_device
-from lightning_tp_ckpt._comm.transport import Gather, Scatter, Transfer
+from lightning_tp_ckpt._comm.staging import StagingBuffer, tune_load, tune_save, wire_device
+from lightning_tp_ckpt._comm.transport import Transfer
 from lightning_tp_ckpt._sharding.layout import layout_for
 
 WORLD = 3
@@ -39,7 +42,8 @@ def transfer(kind, shares, **io):
             layout, _ = layout_for((12, 12), (WORLD,), [Replicate() if dim is None else Shard(dim)])
             jobs.append(Job(ShardMap(layout, [(rank, () if dim is None else (rank,)) for rank in range(WORLD)]), 4))
         device = wire_device(True, shares)
-        tuning = tune(2**20, distant=False, device=device, ordered=kind is Gather, loading=kind is Scatter)
+        tuning = tune_load(2**20, distant=False, device=device, ordered=False)
+        tuning = tuning if kind is Scatter else tune_save(2**20, distant=False, ordered=True)
         tuning = tuning._replace(bucket_bytes=1200, buffers=3)
         buckets = Planner(control.rank, 0, control.hosts, tuning.bucket_bytes, gathering=kind is Gather).plan(jobs)
         moving = kind(control, range(WORLD), buckets, shares, [torch.float32] * len(jobs), device, tuning, **io)
@@ -64,7 +68,7 @@ def written_late(values):
 
 def save_is_right(rank, device="cuda", late=False):
     shares, file = written_late(own_shares(rank)) if late else [s.to(device) for s in own_shares(rank)], bytearray()
-    transfer(Gather, shares, write=file.extend)
+    transfer(Gather, shares, write=lambda _, chunks: file.extend(b"".join(map(byte_view, chunks))))
     return rank > 0 or file == torch.stack(WHOLES).numpy().tobytes()
 
 

@@ -1,21 +1,17 @@
 """Saves tensors that no rank holds, but that are expressions over some that the ranks do hold.
 
-Rank 0 cuts each into blocks, in the file's order. The ranks send the boxes that a block needs, and rank 0 evaluates it
-once they have come. A block that is just one such box goes straight to the writer.
+Such a tensor is written in blocks. The ranks send the boxes that a block needs to its writer, which evaluates it.
 """
 
-import copy
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from lightning_tp_ckpt._base.memory import allocate, byte_view
-from lightning_tp_ckpt._comm.planner import ShardMap
-from lightning_tp_ckpt._deferred import views
+from lightning_tp_ckpt._base.memory import allocate
+from lightning_tp_ckpt._deferred import sources, views
 from lightning_tp_ckpt._deferred.evaluator import Evaluator, Request
 from lightning_tp_ckpt._deferred.sources import (
     Call,
@@ -27,10 +23,9 @@ from lightning_tp_ckpt._deferred.sources import (
     map_arguments,
 )
 from lightning_tp_ckpt._formats.writer import WriteItem
-from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense
-from lightning_tp_ckpt._sharding.layout import Piece
+from lightning_tp_ckpt._sharding.boxes import Box, dot
 
-_BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,100 +36,48 @@ class Computed:
     inputs: Sequence[WriteItem] = ()
 
 
-class Fetch(NamedTuple):
-    """A box of a tensor that the ranks hold, or all of it, to be brought to rank 0 in the item's dtype."""
-
-    item: WriteItem
-    box: Box | None = None
+Fetch = tuple[WriteItem, Box]
+"""A box of a tensor that the ranks hold, to be brought to a writer in the item's dtype."""
 
 
-class _Block(NamedTuple):
-    """The next bytes of the file: `source` over the `fetches`, or without one the only fetch as it comes."""
+class Block(NamedTuple):
+    """A run of a tensor's elements: `source` over the `fetches`, or without one the only fetch as it comes."""
 
     fetches: list[Fetch]
     source: TensorSource | None = None
 
+    def values(self, fetched: Sequence[Tensor]) -> Tensor:
+        if self.source is None:
+            return fetched[0]
 
-def cropped(shard_map: ShardMap, box: Box) -> ShardMap:
-    """Who holds which slices of a box of the tensor."""
-    result = copy.copy(shard_map)
-    result.shape = box.size
-    result.slices = [
-        (ranks, Piece(shared.rebased(box.start), shared.rebased(piece.box.start, piece.local).start))
-        for ranks, piece in shard_map.slices
-        if (shared := piece.box.overlap(box)) is not None
-    ]
-    return result
-
-
-class Assembler:
-    """On rank 0: takes the bytes of `fetches` in their order, and gives `write` the bytes of `items` in theirs."""
-
-    def __init__(self, items: Sequence[WriteItem], write: Callable[[memoryview], None]) -> None:
-        self._write = write
-        self._blocks = deque(block for item in items if item.nbytes for block in _blocks(item))
-        self.fetches = [fetch for block in self._blocks for fetch in block.fetches]
-        self._block = _Block([])
-        self._inputs: list[Tensor] = []
-        self._room = memoryview(b"")
-        self._left = 0
-
-    def write(self, data: memoryview) -> None:
-        """Appends bytes that all belong to one fetch."""
-        if not self._left:
-            self.advance()
-        self._left -= len(data)
-        if self._block.source is None:
-            self._write(data)
-        else:
-            self._room[: len(data)] = data
-            self._room = self._room[len(data) :]
-
-    def advance(self) -> None:
-        """Writes the blocks that are complete, and gets ready for the next fetch. Call it after the last one too."""
-        while self._block.source is None or len(self._inputs) == len(self._block.fetches):
-            if self._block.source is not None:
-                self._write(byte_view(self._evaluated(self._block.source)))
-            self._block, self._inputs = self._blocks.popleft() if self._blocks else _Block([]), []
-            if self._block.source is None:
-                self._left = sum(_nbytes(fetch) for fetch in self._block.fetches)
-                return
-        item, box = self._block.fetches[len(self._inputs)]
-        self._inputs.append(allocate(item.shape if box is None else box.size, item.dtype))
-        self._room = byte_view(self._inputs[-1])
-        self._left = len(self._room)
-
-    def _evaluated(self, source: TensorSource) -> Tensor:
         def read_inputs(requests: list[Request]) -> None:
             for leaf, box, out in requests:
                 assert isinstance(leaf, PublishedTensor)
-                out.copy_(box.of(self._inputs[leaf.number]))
+                out.copy_(box.of(fetched[leaf.number]))
 
-        values = allocate(source.shape, source.dtype)
-        Evaluator(read_inputs).read([(source, Box.whole(source.shape), values)])
+        values = allocate(self.source.shape, self.source.dtype)
+        Evaluator(read_inputs).read([(self.source, Box.whole(self.source.shape), values)])
         return values
 
 
-def _nbytes(fetch: Fetch) -> int:
-    return fetch.item.nbytes if fetch.box is None else fetch.box.numel * fetch.item.dtype.itemsize
+def simplified(item: WriteItem) -> WriteItem:
+    """The item itself, or the one that the ranks hold if it is only another name for that."""
+    if isinstance(item.name, Computed) and isinstance(item.name.source, PublishedTensor):
+        return item.name.inputs[item.name.source.number]
+    return item
 
 
-def _blocks(item: WriteItem) -> Iterator[_Block]:
-    if not isinstance(item.name, Computed):
-        yield _Block([Fetch(item)])
-        return
-    source, inputs = item.name.source, item.name.inputs
-    if isinstance(source, PublishedTensor):
-        yield _Block([Fetch(inputs[source.number])])
-        return
-    if isinstance(source, View) and isinstance(source.base, PublishedTensor):
-        cover, stride, _ = views.covering(source.base.shape, source.shape, source.stride, source.offset)
-        if cover.numel == Box.whole(source.shape).numel and is_dense(source.shape, stride):
-            yield _Block([Fetch(inputs[source.base.number], cover)])
-            return
-    for box in Box.whole(source.shape).split(_BLOCK_BYTES // source.dtype.itemsize):
-        fetches: list[Fetch] = []
-        yield _Block(fetches, _restricted(source, box, inputs, fetches))
+def inputs(item: WriteItem) -> list[WriteItem]:
+    """The tensors that the ranks must hold for an item."""
+    if not item.nbytes or not isinstance(item.name, Computed):
+        return [item] if item.nbytes else []
+    leaves = sources.leaves(item.name.source)
+    return [item.name.inputs[leaf.number] for leaf in leaves if isinstance(leaf, PublishedTensor)]
+
+
+def block(name: Computed, box: Box) -> Block:
+    fetches: list[Fetch] = []
+    return Block(fetches, _restricted(name.source, box, name.inputs, fetches))
 
 
 def _restricted(source: TensorSource, box: Box, inputs: Sequence[WriteItem], fetches: list[Fetch]) -> TensorSource:
@@ -143,7 +86,7 @@ def _restricted(source: TensorSource, box: Box, inputs: Sequence[WriteItem], fet
     if not box.numel:
         return InMemoryTensor(allocate(box.size, source.dtype))
     if isinstance(source, PublishedTensor):
-        fetches.append(Fetch(inputs[source.number], box))
+        fetches.append((inputs[source.number], box))
         return PublishedTensor(len(fetches) - 1, box.size, source.dtype)
     if isinstance(source, ChunkedTensor):
         shared = [(both, place, tile) for place, tile in source.tiles if (both := place.overlap(box)) is not None]
@@ -152,10 +95,15 @@ def _restricted(source: TensorSource, box: Box, inputs: Sequence[WriteItem], fet
     if isinstance(source, View):
         start = source.offset + dot(box.start, source.stride)
         cover, stride, offset = views.covering(source.base.shape, box.size, source.stride, start)
-        if cover.numel * source.dtype.itemsize <= 2 * _BLOCK_BYTES:
+        if cover.numel * source.dtype.itemsize <= 2 * BLOCK_BYTES:
             return views.view(part(source.base, cover), box.size, stride, offset)
         halves = box.halves(max((dim for dim, size in enumerate(box.size) if size > 1), key=source.stride.__getitem__))
         return views.tiled([(half.rebased(box.start), part(source, half)) for half in halves], box.size, source.dtype)
+    if isinstance(source, Call) and source.operator in ("mm.default", "bmm.default"):  # only its rows and columns
+        left, right = cast(tuple[TensorSource, TensorSource], source.args)
+        last, inner = len(box.size) - 1, left.shape[-1]
+        factors = part(left, box.along(last, 0, inner)), part(right, box.along(last - 1, 0, inner))
+        return source._replace(args=factors, shape=box.size)
     if isinstance(source, Call):
 
         def operand_part(operand: TensorSource) -> TensorSource:

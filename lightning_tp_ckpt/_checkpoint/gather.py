@@ -1,7 +1,9 @@
 """Brings a tree of sharded tensors to rank 0's memory, by a save whose writer keeps the bytes."""
 
+import bisect
 import io
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from torch import Tensor
 from lightning_tp_ckpt._base.memory import allocate, byte_view
 from lightning_tp_ckpt._checkpoint.manifest import SaveManifest
 from lightning_tp_ckpt._checkpoint.save_session import SaveSession
-from lightning_tp_ckpt._formats.writer import WriteItem, Writer
+from lightning_tp_ckpt._formats.outputs import Output
+from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem, Writer
 
 
 def gather_tree(session: SaveSession, manifest: SaveManifest) -> dict[str, Any]:
@@ -41,15 +44,24 @@ class _MemoryWriter(Writer):
         Pickler(buffer := io.BytesIO()).dump(manifest.tree)
         by_id = {id(whole): whole for whole in wholes.values()}
         self.tree: dict[str, Any] = Unpickler(io.BytesIO(buffer.getvalue())).load()
-        self._wholes = list(wholes.values())
-        super().__init__(list(wholes))
+        layout = FileLayout(sorted(wholes, key=lambda item: -item.dtype.itemsize))
+        super().__init__([layout])
+        self._output = _MemoryOutput(layout.offsets, [wholes[item] for item in layout.items])
 
     def start(self) -> None:
-        pass
+        self.outputs.append(self._output)
 
-    def _open_tensor(self, number: int) -> None:
-        self._rest = byte_view(self._wholes[number])
 
-    def _data(self, data: memoryview) -> None:
-        self._rest[: len(data)] = data
-        self._rest = self._rest[len(data) :]
+class _MemoryOutput(Output):
+    """Tensors that count as lying at `offsets` in a file."""
+
+    def __init__(self, offsets: list[int], tensors: list[Tensor]) -> None:
+        super().__init__()
+        self._offsets, self._tensors = offsets, tensors
+
+    def _write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        for view in views:
+            number = bisect.bisect_right(self._offsets, offset) - 1
+            start = offset - self._offsets[number]
+            byte_view(self._tensors[number])[start : start + len(view)] = view
+            offset += len(view)

@@ -12,24 +12,30 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import at_rate, log, progress_bar
+from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._base.workers import StorageStalled, run_watched
-from lightning_tp_ckpt._checkpoint.computed import Assembler, Fetch, cropped
+from lightning_tp_ckpt._checkpoint import computed
+from lightning_tp_ckpt._checkpoint.pages import PagePlanner, Stripe
 from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout
-from lightning_tp_ckpt._comm.planner import Job, Planner
+from lightning_tp_ckpt._comm.gather import Gather
+from lightning_tp_ckpt._comm.planner import Bucket, Job
 from lightning_tp_ckpt._comm.sharding_table import ShardingTable
 from lightning_tp_ckpt._comm.snapshot import PinnedPool, Snapshot
-from lightning_tp_ckpt._comm.staging import CPU, tune, wire_device
-from lightning_tp_ckpt._comm.transport import Gather
+from lightning_tp_ckpt._comm.staging import CPU, page_bytes, tune_save, wire_device
+from lightning_tp_ckpt._formats import targets
 from lightning_tp_ckpt._formats.commit import NotReplaced
-from lightning_tp_ckpt._formats.writer import WriteItem, Writer
+from lightning_tp_ckpt._formats.files import Location, label
+from lightning_tp_ckpt._formats.outputs import Output
+from lightning_tp_ckpt._formats.page_writer import PageWriter, combine_crcs
+from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem, Writer
 from lightning_tp_ckpt._sharding.layout import local
 
 T = TypeVar("T")
 
 Fill = Callable[[Callable[[int], object]], None]
-"""Gives the writer all its bytes, and tells its argument how many as it goes."""
+"""Fills the writer's outputs, and tells its argument how many bytes it has written as it goes."""
 
 _UNCHANGED = "nothing was saved, and any earlier file is unchanged"
 _EITHER = "the name holds either the new checkpoint or what it held before"
@@ -47,17 +53,21 @@ class SaveReport:
 class SaveSession:
     """All ranks call the same methods in the same order, inside `with session.control.together()`.
 
-    They `assemble`, then `plan`, then `write`. Rank 0 alone has the writer. With `alone` there are no other ranks.
+    They `assemble`, then `plan`, then `write`. Rank 0 alone has the writer. `target` is this rank's own way to name
+    what is saved, through which it may join a striped write. With `alone` there are no other ranks.
     """
 
-    def __init__(self, name: str, options: Options, *, alone: bool = False) -> None:
-        self.control = ControlGroup("save", name, options.io_timeout, alone=alone)
+    def __init__(self, target: Location | None, options: Options, *, alone: bool = False) -> None:
+        self.control = ControlGroup("save", label(target), options.io_timeout, alone=alone)
         self.control.outcome = _UNCHANGED
         self.options = options
         self.writer: Writer | None = None
+        self._target = target
         self._started = time.perf_counter()
         self._written = 0
-        self._assembler: Assembler | None = None
+        self._is_open = False
+        self._outputs: Sequence[Output] = ()  # rank 0's, or this rank's part in them
+        self._writers = [0]
         self._snapshot: Snapshot | None = None
 
     def assemble(self, setting: T, node: Hashable = None) -> T:
@@ -68,87 +78,114 @@ class SaveSession:
         self.options, setting = control.assemble((self.options, setting), within, node)
         return setting
 
+    @without_collection()
     def plan(
         self, make_writer: Callable[[], Writer], tensors: Mapping[Hashable, Tensor], pool: PinnedPool | None = None
     ) -> None:
-        """Makes the writer on rank 0, and plans how its items get there from the ranks' `tensors`.
+        """Makes the writer on rank 0, and plans how its items get from the ranks' `tensors` into its files.
 
         With a `pool`, each rank takes a snapshot of what it will send, and `control` moves to the background
         group. `write` may then run later on another thread, inside a `together` of its own.
         """
         control = self.control
 
-        def begin() -> Sequence[Fetch]:
+        def begin() -> Sequence[FileLayout]:
             self.writer = make_writer()
-            self._assembler = Assembler(self.writer.items, self.writer.write)
-            return self._assembler.fetches
+            return self.writer.layouts
 
-        fetches = control.from_root(begin)
-        items = [fetch.item for fetch in fetches]
-        table = ShardingTable.collect(
-            control, {item.name: tensors[item.name] for item in items if item.name in tensors}
-        )
+        self._layouts = layouts = control.from_root(begin)
+        tensors = {**tensors, **(self.writer.tensors if self.writer else {})}
+        items = list(dict.fromkeys(i for layout in layouts for item in layout.items for i in computed.inputs(item)))
+        jobs = _jobs(control, items, tensors)
         on_gpu = control.share(any(tensor.is_cuda for tensor in tensors.values()), any)
-        device = wire_device(on_gpu, tensors.values()) if pool is None else CPU
-        tuning = tune(self.options.buffer_bytes, distant=False, device=device, ordered=True, loading=False)
-        jobs, everyone = [], range(control.size)
-        crop = functools.cache(cropped)  # the planner makes one program for jobs that share a map
-        for item, box in fetches:
-            whole = [s for s in table.shard_maps(item.name, everyone) if s.shape == item.shape and s.complete]
-            if not whole:
-                raise not_held(item)
-            jobs.append(Job(whole[0] if box is None else crop(whole[0], box), item.dtype.itemsize))
-        buckets = Planner(control.rank, 0, control.hosts, tuning.bucket_bytes, gathering=True).plan(jobs)
-        shares: list[Tensor | None] = [None] * len(jobs)
-        for indices, program in buckets:
-            sent = [part for message in program.messages for part, _ in message.parts] if control.rank else program.own
-            for job in {indices[program.chunks[part.chunk].job] for part in sent}:
-                if shares[job] is None:
-                    shares[job] = local(tensors[items[job].name])
-        if pool is not None:
-            self._snapshot = Snapshot(shares, pool)
-            shares = self._snapshot.tensors
-        control.agree()
-        if pool is not None:
-            self.control = control.in_background()
-        self._transfer = Gather(
-            *(self.control, everyone, buckets, shares, [item.dtype for item in items], device, tuning),
-            group=None if pool is None else self.control.group,
-            write=self._assembler.write if self._assembler else lambda _: None,
-        )
+        self._device = wire_device(on_gpu, tensors.values()) if pool is None else CPU
+        self._planner = PagePlanner(layouts, jobs, control.hosts, page_bytes(self.options.buffer_bytes))
+        with self._discarding_on_failure():
+            is_striped = self.options.write_from == "striped" and control.size > 1
+            self._plan = self._planner.plan(
+                control.rank, self._stripes() if is_striped else self._planner.whole_files()
+            )
+            sent = _jobs_sent(self._plan.buckets, control.rank)
+            self._shares = [local(tensors[item.name]) if n in sent else None for n, item in enumerate(items)]
+            self._dtypes = [item.dtype for item in items]
+            if pool is not None:
+                self._snapshot = Snapshot(self._shares, pool)
+                self._shares = self._snapshot.tensors
+            control.agree()
+            if pool is not None:
+                self.control = control.in_background()
+
+    def _stripes(self) -> list[Stripe]:
+        """Opens the files, and shares them among the ranks that see them."""
+        control, target = self.control, self._target
+        self._open()
+
+        def invite() -> tuple[targets.Invitation | None, list[int], bool]:
+            assert target is not None
+            sizes, units = [layout.size for layout in self._layouts], [o.stripe_bytes or 0 for o in self._outputs]
+            invitation = targets.invitation(target, self._outputs, sizes)
+            if invitation is None:
+                log.info(f"Rank 0 writes {control.name} alone: its storage takes no parts from several processes")
+            return invitation, units, any(output.distant for output in self._outputs)
+
+        invitation, units, distant = control.from_root(invite)
+        if invitation is None:
+            return self._planner.whole_files()
+        if control.rank:
+            self._outputs = control.run_io(lambda: targets.join(target, invitation)) or ()
+        self._writers = control.share(bool(self._outputs), lambda rows: [r for r, sees in enumerate(rows) if sees])
+        # An upload's part stays in memory while it lacks another writer's CRC. A run of stripes has one such part.
+        in_order = distant and any(layout.has_crcs for layout in self._layouts)
+        return self._planner.striped(self._writers, units, in_order=in_order)
 
     def write(self, first: Callable[[], None] = lambda: None) -> None:
         """Carries out the plan. Every rank calls `first` once the writer has started."""
-        transfer = self._transfer
-
-        def gather(advance: Callable[[int], object]) -> None:
-            first()
-            if self._snapshot is not None:
-                self._snapshot.wait()
-            transfer.prepare([])
-            self.control.agree()
-            transfer.run(advance)
-            if self._assembler is not None:
-                self.control.run_io(self._assembler.advance)
-
         try:
-            self.write_from(gather)
+            self.write_with(functools.partial(self._gather, first))
         finally:
-            transfer.tensors = []
+            self._shares = []
             if self._snapshot is not None:
                 self._snapshot.release()
 
-    def write_from(self, fill: Fill) -> None:
+    def _gather(self, first: Callable[[], None], advance: Callable[[int], object]) -> None:
+        control, outputs, (buckets, rounds, pages) = self.control, self._outputs, self._plan
+        first()
+        if self._snapshot is not None:
+            self._snapshot.wait()
+        page_writer = PageWriter(self._layouts, outputs, pages)
+        ordered, distant = any(o.stripe_bytes is None for o in outputs), any(o.distant for o in outputs)
+        transfer = Gather(
+            *(control, range(control.size), buckets, self._shares, self._dtypes, self._device),
+            tune_save(self.options.buffer_bytes, distant=distant, ordered=ordered),
+            group=None if self._snapshot is None else control.group,
+            striped=len(self._writers) > 1,
+            rounds=rounds,
+            write=lambda round, chunks: page_writer.write(pages[round], self._planner.contents(pages[round], chunks)),
+        )
+        transfer.prepare([])
+        control.agree()
+        transfer.run(lambda nbytes: advance(nbytes * len(self._writers)))
+        if len(self._writers) > 1:
+            crcs = control.share(page_writer.crc_ranges, functools.partial(combine_crcs, self._layouts))
+            control.run_io(lambda: page_writer.write_rest(crcs))
+            control.share([output.receipt() for output in outputs], self._accept)
+
+    def _accept(self, receipts: list[list[object]]) -> None:
+        def accept() -> None:
+            for of_rank in receipts[1:]:
+                for output, receipt in zip(self._outputs, of_rank, strict=False):
+                    output.accept(receipt)
+
+        self.control.run_io(accept)
+
+    def write_with(self, fill: Fill) -> None:
         """Takes `writer` from start to commit. The target changes only after every rank has done its part."""
         control, writer = self.control, self.writer
-        total = sum(item.nbytes for item in writer.items) if writer else 0
+        total = sum(layout.size for layout in writer.layouts) if writer else 0
         with self._discarding_on_failure():
-            if writer is not None:
-                try:
-                    control.run_io(writer.start)
-                finally:
-                    if writer.writes_in_place:
-                        control.outcome = _PARTLY_WRITTEN
+            self._open()
+            if any(output.in_place for output in self._outputs):
+                control.outcome = _PARTLY_WRITTEN
             control.outcome = control.from_root(lambda: control.outcome)
             with progress_bar(f"Saving {control.name}", total, control.rank == 0 and self.options.progress) as bar:
                 fill(bar.update)
@@ -165,8 +202,15 @@ class SaveSession:
         """Logs the finished save."""
         seconds = time.perf_counter() - self._started
         if self.control.rank == 0:
-            log.info(f"Saved {self.control.name}: {at_rate(self._written, seconds)}")
+            writers = f", written by {len(self._writers)} ranks" if len(self._writers) > 1 else ""
+            log.info(f"Saved {self.control.name}: {at_rate(self._written, seconds)}{writers}")
         return SaveReport(self._written, seconds)
+
+    def _open(self) -> None:
+        if self.writer is not None and not self._is_open:
+            self._is_open = True
+            self.control.run_io(self.writer.start)
+            self._outputs = self.writer.outputs[: len(self.writer.layouts)]
 
     def _commit(self, outcome_before: str) -> int:
         assert self.writer is not None
@@ -186,12 +230,31 @@ class SaveSession:
         try:
             yield
         except BaseException as error:
-            writer, self.writer = self.writer, None
-            if writer is not None:
-                patience = _DISCARD_AFTER_STALL if isinstance(error, StorageStalled) else self.options.io_timeout
-                with contextlib.suppress(Exception):  # the next save to this name clears what is left
-                    run_watched(writer.discard, patience)
+            writer, outputs, self.writer, self._outputs = self.writer, self._outputs, None, ()
+            patience = _DISCARD_AFTER_STALL if isinstance(error, StorageStalled) else self.options.io_timeout
+            with contextlib.suppress(Exception):  # the next save to this name clears what is left
+                run_watched(lambda: [own.discard() for own in ([writer] if writer else outputs)], patience)
             raise
+
+
+def _jobs(control: ControlGroup, items: list[WriteItem], tensors: Mapping[Hashable, Tensor]) -> dict[WriteItem, Job]:
+    table = ShardingTable.collect(control, {item.name: tensors[item.name] for item in items if item.name in tensors})
+    jobs, everyone = {}, range(control.size)
+    for item in items:
+        whole = [s for s in table.shard_maps(item.name, everyone) if s.shape == item.shape and s.complete]
+        if not whole:
+            raise not_held(item)
+        jobs[item] = Job(whole[0], item.dtype.itemsize)
+    return jobs
+
+
+def _jobs_sent(buckets: Sequence[Bucket], rank: int) -> set[int]:
+    """The jobs of which this rank gives some bytes, to itself or to another writer."""
+    found = set()
+    for jobs, program, writer, _ in buckets:
+        parts = program.own if writer == rank else [part for message in program.messages for part, _ in message.parts]
+        found |= {jobs[program.chunks[part.chunk].job] for part in parts}
+    return found
 
 
 def not_held(item: WriteItem) -> CheckpointError:

@@ -14,9 +14,9 @@ from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._checkpoint.publishing import Publisher, can_be_sent, shared_key, uses_model, with_live_values
 from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._comm.planner import Job, Planner
+from lightning_tp_ckpt._comm.scatter import Scatter
 from lightning_tp_ckpt._comm.sharding_table import ShardingTable
-from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning, tune, wire_device
-from lightning_tp_ckpt._comm.transport import Scatter
+from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning, tune_load, wire_device
 from lightning_tp_ckpt._deferred import operators, sources, views
 from lightning_tp_ckpt._deferred.sources import LiveTensor, PublishedTensor, TensorSource
 from lightning_tp_ckpt._formats.files import RemoteFile
@@ -131,7 +131,7 @@ class Filler:
         serial = any(not (file.local or isinstance(file, RemoteFile)) for file in files)
         serial |= any(blob.deflated_size is not None for blob in self._reader.names)
         device = wire_device(on_gpu, tensors.values())
-        tuning = tune(self._options.buffer_bytes, distant=distant, device=device, ordered=serial, loading=True)
+        tuning = tune_load(self._options.buffer_bytes, distant=distant, device=device, ordered=serial)
         return [
             self._transfer(
                 [(names[e.number], e, e.source or (resolved[e.number] if resolved else None)) for e in entries],

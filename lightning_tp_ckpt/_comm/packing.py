@@ -25,7 +25,7 @@ class BucketMemory:
         *,
         is_io_rank: bool,
     ) -> None:
-        jobs, program = bucket
+        jobs, program, *_ = bucket
         self._buffer, self._program = buffer, program
         self._tensors = [tensors[jobs[chunk.job]] for chunk in program.chunks]
         self._dtypes = [dtypes[jobs[chunk.job]] for chunk in program.chunks]

@@ -1,45 +1,21 @@
 """Turns "who holds what" into ordered transfers. No I/O and no process group: any rank's plan can be made anywhere.
 
-One rank, the I/O rank, reads or writes. Tensors are cut into chunks that are contiguous in the file, and chunks are
-grouped into buckets of bounded size. A bucket's program says what one rank does for it.
+Tensors are cut into chunks that are contiguous in the file, and chunks are grouped into buckets of bounded size. One
+rank, the bucket's I/O rank, reads or writes it. A bucket's program says what one rank does for it.
 
+In a round, each I/O rank serves one bucket. All ranks take buckets in the order of their rounds and then I/O ranks.
 Within a bucket all transfers have one order that every rank follows, relays after their source. So no rank ever waits
 for a peer that waits for it, even where sends block and tags are ignored, as under NCCL.
 """
 
-import itertools
-import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from lightning_tp_ckpt._sharding.boxes import Box, Shape
-from lightning_tp_ckpt._sharding.layout import Layout, Piece, pieces
+from lightning_tp_ckpt._comm.shard_map import Ranks, ShardMap, Slice
+from lightning_tp_ckpt._sharding.boxes import Box
 
 PACK_BELOW = 256 * 2**10
 ALIGN = 16
-
-Ranks = tuple[int, ...]
-
-
-class ShardMap:
-    """The distinct slices of a tensor, and the ranks that hold each. Tensors that are cut alike share one."""
-
-    def __init__(self, layout: Layout, holders: Iterable[tuple[int, Shape]], order: Shape | None = None) -> None:
-        """`holders` pairs a rank with its positions. With `order`, the dims are taken in that order."""
-        ranks: dict[Shape, list[int]] = {}
-        for rank, positions in holders:
-            ranks.setdefault(positions, []).append(rank)
-        self.shape = tuple(layout.shape[d] for d in order) if order else layout.shape
-        self.slices: list[tuple[Ranks, Piece]] = []
-        for positions, group in ranks.items():
-            for piece in pieces(layout, positions):
-                if order:
-                    piece = Piece(piece.box.permuted(order), tuple(piece.local[d] for d in order))
-                self.slices.append((tuple(sorted(group)), piece))
-
-    @property
-    def complete(self) -> bool:
-        return sum(piece.box.numel for _, piece in self.slices) == math.prod(self.shape)
 
 
 class Job(NamedTuple):
@@ -93,6 +69,8 @@ class Program(NamedTuple):
 class Bucket(NamedTuple):
     jobs: tuple[int, ...]
     program: Program
+    io_rank: int
+    round: int
 
 
 class _Overlap(NamedTuple):
@@ -143,8 +121,11 @@ def route(holders: Ranks, io_rank: int, hosts: Sequence[Hashable]) -> list[tuple
 
 
 def nearest_holder(holders: Ranks, io_rank: int, hosts: Sequence[Hashable]) -> int:
-    """The rank that sends a slice to the I/O rank for a save."""
-    return min(holders, key=lambda rank: hosts[rank] != hosts[io_rank])
+    """The rank that sends a slice to the I/O rank for a save. Several I/O ranks take it from different replicas."""
+    if io_rank in holders:
+        return io_rank
+    near = [rank for rank in holders if hosts[rank] == hosts[io_rank]] or holders
+    return near[io_rank % len(near)]
 
 
 class Planner:
@@ -158,9 +139,22 @@ class Planner:
         self._cuttings: dict[Job, list[_Cutting]] = {}
         self._alone: dict[Job, list[Program]] = {}
         self._shared: dict[tuple[Job, ...], Program] = {}
+        self._of_boxes: dict[tuple[tuple[Job, Box], ...], Program] = {}
         self._hops: dict[Ranks, list[tuple[int, int, int, int]]] = {}
 
+    def bucket(self, jobs: Sequence[Job], boxes: Sequence[tuple[int, Box]], round: int) -> Bucket:
+        """The bucket that has one chunk for each of these boxes, which come with the numbers of their jobs.
+
+        A rank other than the I/O rank may leave out the boxes in which it has nothing.
+        """
+        key = tuple((jobs[number], box) for number, box in boxes)
+        if key not in self._of_boxes:
+            cuttings = [self._cutting(box, job.shard_map.slices_in_rows(box), job.itemsize) for job, box in key]
+            self._of_boxes[key] = self._compile(list(enumerate(cuttings)))
+        return Bucket(tuple(number for number, _ in boxes), self._of_boxes[key], self._io_rank, round)
+
     def plan(self, jobs: Sequence[Job]) -> list[Bucket]:
+        """The buckets in which one I/O rank moves all the jobs."""
         buckets: list[Bucket] = []
         waiting: list[int] = []
         filled = 0
@@ -171,7 +165,7 @@ class Planner:
                 if key not in self._shared:
                     cuttings = [(number, cut) for number, job in enumerate(key) for cut in self._cut(job)]
                     self._shared[key] = self._compile(cuttings)
-                buckets.append(Bucket(tuple(waiting), self._shared[key]))
+                buckets.append(Bucket(tuple(waiting), self._shared[key], self._io_rank, len(buckets)))
                 waiting.clear()
 
         sizes: dict[Job, int] = {}
@@ -182,8 +176,8 @@ class Planner:
                 flush()
                 filled = 0
             if sizes[job] > self._capacity:
-                key = (index,)
-                buckets += [Bucket(key, program) for program in self._programs(job)]
+                key, programs = (index,), enumerate(self._programs(job), len(buckets))
+                buckets += [Bucket(key, program, self._io_rank, round) for round, program in programs]
             elif sizes[job]:
                 waiting.append(index)
                 filled += sizes[job]
@@ -211,13 +205,7 @@ class Planner:
             if whole.size and (
                 not job.shard_map.complete or whole.numel * job.itemsize >= min(PACK_BELOW, self._capacity)
             ):
-                edges = sorted({p.box.start[0] + n for _, p in slices for n in (0, p.box.size[0])})
-                number = {edge: index for index, edge in enumerate(edges)}
-                bands = [(whole.along(0, a, b - a), []) for a, b in itertools.pairwise(edges)]
-                for item in slices:
-                    first, count = item[1].box.start[0], item[1].box.size[0]
-                    for _, inside in bands[number[first] : number[first + count]]:
-                        inside.append(item)
+                bands = [(band, job.shard_map.slices_in_rows(band)) for band in job.shard_map.bands]
                 # A reader that serves one of several column slices leaves the other columns alone.
                 bands = [(band.overlap(its[0][1].box) or band if len(its) == 1 else band, its) for band, its in bands]
             self._cuttings[job] = [
@@ -228,7 +216,7 @@ class Planner:
             ]
         return self._cuttings[job]
 
-    def _cutting(self, box: Box, slices: list[tuple[Ranks, Piece]], itemsize: int) -> _Cutting:
+    def _cutting(self, box: Box, slices: list[Slice], itemsize: int) -> _Cutting:
         overlaps = []
         for number, (holders, piece) in enumerate(slices):
             kept, travels = self._rank == self._io_rank and self._io_rank in holders, bool(self._my_hops(holders))
@@ -239,6 +227,8 @@ class Planner:
 
     def _my_hops(self, holders: Ranks) -> list[tuple[int, int, int, int]]:
         """This rank's hops for a slice, as (depth, number, sender, receiver)."""
+        if self._rank != self._io_rank and self._rank not in holders:
+            return []
         if holders not in self._hops:
             io_rank, hosts = self._io_rank, self._hosts
             if not self._gathering:

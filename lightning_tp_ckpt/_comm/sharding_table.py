@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from torch import Tensor
 
 from lightning_tp_ckpt._comm.control import ControlGroup
-from lightning_tp_ckpt._comm.planner import ShardMap
+from lightning_tp_ckpt._comm.shard_map import ShardMap
 from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.layout import Layout, locate
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,8 @@ from lightning_tp_ckpt._base.memory import ByteBuffer, allocate
 
 CPU = torch.device("cpu")
 
-_MIB = 2**20
+_BUCKET = 8 * 2**20
+_LEAST_BUFFERS, _MOST_BUFFERS = 4, 64
 
 
 def wire_device(on_gpu: bool, tensors: Iterable[Tensor] = ()) -> torch.device:
@@ -33,13 +34,13 @@ def wire_device(on_gpu: bool, tensors: Iterable[Tensor] = ()) -> torch.device:
 
 
 class Tuning(NamedTuple):
-    """`bucket_bytes` and `lead` must be the same on all ranks."""
+    """`bucket_bytes` and `lead` depend on the settings alone, since they must be the same on all ranks."""
 
     bucket_bytes: int
     buffers: int
-    """How many buckets the I/O rank holds at once."""
+    """How many of its own buckets an I/O rank holds at once."""
     threads: int
-    """How many of them it reads at once."""
+    """How many of them it reads or writes at once."""
     lead: int
     """For how many buckets a rank posts its receives before the I/O rank has read them.
 
@@ -47,23 +48,53 @@ class Tuning(NamedTuple):
     """
 
 
-def tune(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool, loading: bool) -> Tuning:
-    """Divides the budget of host memory. `distant` is for an object store, `ordered` for I/O that cannot overlap.
+def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool) -> Tuning:
+    """Divides the budget of host memory. `distant` is for an object store, `ordered` for reads that cannot overlap.
 
     The host holds a bucket three times at worst: as it was read, as the storage client's copy, and packed for sending.
-    A GPU does the packing itself, and takes data faster than several threads can read it from the page cache.
+    A GPU does the packing itself. Buckets stop growing at a size that suits the storage, so a larger budget buys more
+    of them, and with them more reads in flight: from a disk, up to one for each core.
     """
     on_gpu = device.type == "cuda"
-    if distant:
-        buffers, threads, most, copies = 8, 6, 32 * _MIB, 3
-    elif on_gpu and loading:
-        buffers, threads, most, copies = 14, min(12, max(4, os.cpu_count() or 1)), 8 * _MIB, 2
-    else:
-        buffers, threads, most, copies = 4, 2, 16 * _MIB, 3
-    bucket_bytes = min(most, buffer_bytes // (copies * buffers + 1))
+    copies = 2 if on_gpu and not distant else 3
+    bucket_bytes = min(_BUCKET, buffer_bytes // (copies * _LEAST_BUFFERS + 1))
     if on_gpu:  # torch rounds pinned memory up to a power of two
         bucket_bytes = 2 ** bucket_bytes.bit_length() // 2
-    return Tuning(bucket_bytes, buffers, 1 if ordered else threads, 2 * buffers if loading and not on_gpu else 0)
+    buffers = max(_LEAST_BUFFERS, min(_MOST_BUFFERS, (buffer_bytes // _BUCKET - 1) // copies))
+    threads = 1 if ordered else buffers - 2 if distant else min(buffers - 2, max(4 if on_gpu else 2, _cores()))
+    return Tuning(bucket_bytes, min(buffers, threads + 4), threads, 0 if on_gpu else 2 * min(buffers, 8))
+
+
+def page_bytes(buffer_bytes: int) -> int:
+    """The size of a save's buckets. It is a power of two, to which torch rounds pinned memory up."""
+    return 2 ** min(_BUCKET, buffer_bytes // (5 * _LEAST_BUFFERS)).bit_length() // 2
+
+
+def tune_save(buffer_bytes: int, *, distant: bool, ordered: bool) -> Tuning:
+    """As `tune_load`, for one writer. An upload holds a bucket twice more, as a part and as the client's copy."""
+    bucket_bytes = page_bytes(buffer_bytes)
+    buffers = min(_MOST_BUFFERS, (buffer_bytes // max(1, bucket_bytes) - 4) // (4 if distant else 2))
+    threads = 1 if ordered else max(2, buffers - 2 if distant else min(buffers - 2, _cores()))
+    return Tuning(bucket_bytes, threads + 2, threads, 0)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def take_buffers(
+    pool: list["StagingBuffer"], device: torch.device, wanted: Sequence[tuple[int, int, int]]
+) -> list[list["StagingBuffer"]]:
+    """For each count, chunk size and scratch size, so many buffers: from the pool if it can. They replace the pool."""
+    taken = []
+    for count, chunk_bytes, scratch_bytes in wanted:
+        taken.append([buffer for buffer in pool if buffer.holds(device, chunk_bytes, scratch_bytes)][:count])
+        pool[:] = [buffer for buffer in pool if buffer not in taken[-1]]
+    pool.clear()
+    for buffers, (count, *sizes) in zip(taken, wanted, strict=True):
+        buffers += [StagingBuffer(device, *sizes) for _ in range(count - len(buffers))]
+        pool += buffers
+    return taken
 
 
 class StagingBuffer:

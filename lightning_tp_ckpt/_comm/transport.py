@@ -1,8 +1,7 @@
-"""Runs a plan: reads or writes on the I/O rank, overlapped with the transfers, through a few reused buffers."""
+"""Runs a plan: reads or writes on the I/O ranks, overlapped with the transfers, through a few reused buffers."""
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -11,24 +10,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_tp_ckpt._base.memory import byte_view
-from lightning_tp_ckpt._base.workers import StorageStalled, Workers, note_progress
+from lightning_tp_ckpt._base.workers import StorageStalled, Workers
 from lightning_tp_ckpt._comm.control import ControlGroup, Lost, collective_timeout, delivering
 from lightning_tp_ckpt._comm.flow_control import FlowControl
 from lightning_tp_ckpt._comm.packing import BucketMemory, stand_ins
 from lightning_tp_ckpt._comm.planner import Bucket, Op
-from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning
-from lightning_tp_ckpt._sharding.boxes import Box
+from lightning_tp_ckpt._comm.staging import StagingBuffer, Tuning, take_buffers
 
-_IN_FLIGHT = 2  # buckets on the wire at once
+IN_FLIGHT = 2
+"""How many rounds are on the wire at once."""
+
+_MOST_PEER_BUFFERS = 16
 
 
 @dataclass
-class _ActiveBucket:
+class ActiveBucket:
     """A bucket from when it gets a staging buffer until it gives it up."""
 
     bucket: Bucket
     buffer: StagingBuffer
+    is_own: bool
+    """Whether this rank is its I/O rank."""
     io: Future[None] | None = None
     memory: BucketMemory | None = None
     payloads: list[Tensor] | None = None
@@ -38,13 +40,15 @@ class _ActiveBucket:
 
 @dataclass
 class Transfer:
-    """One rank's side of a plan. `members` are the ranks that take part, the I/O rank first.
+    """One rank's side of a plan. `members` are the ranks that take part.
 
+    The first is the I/O rank, unless the plan is `striped`: then any rank may be one, and all ranks take part. A rank's
+    own buckets fill the first rounds. `buckets` may lack those in which this rank has no part, if `rounds` is given.
     For each job, `tensors` has this rank's share (`None` if it has none), and `dtypes` the dtype that travels.
     `group` is a gloo group to use instead of the default one.
 
-    A send or receive cannot be taken back, so a failure on one rank must not strand the others. The I/O rank calls off
-    the buckets that no rank has begun, a rank that has failed does the rest with stand-in data, and `run` raises only
+    A send or receive cannot be taken back, so a failure on one rank must not strand the others. An I/O rank calls off
+    the rounds that no rank has begun, a rank that has failed does the rest with stand-in data, and `run` raises only
     once no peer waits for it.
     """
 
@@ -56,49 +60,59 @@ class Transfer:
     device: torch.device
     tuning: Tuning
     group: dist.ProcessGroup | None = None
+    striped: bool = False
+    rounds: int | None = None
     bytes_sent: int = 0
 
     def prepare(self, pool: list[StagingBuffer]) -> None:
         """Takes buffers from the pool, or renews it. Call it before the ranks agree to start, since it may fail."""
-        self._is_io_rank = self.control.rank == self.members[0]
         self._error: Exception | None = None
-        self._active: dict[int, _ActiveBucket] = {}
-        programs = [bucket.program for bucket in self.buckets]
-        chunk_bytes = max((p.chunk_bytes for p in programs), default=0) if self._is_io_rank else 0
-        scratch_bytes = max((p.scratch_bytes for p in programs), default=0)
-        count = min(len(programs), self.tuning.buffers if self._is_io_rank else _IN_FLIGHT + self.tuning.lead)
-        if not all(buffer.holds(self.device, chunk_bytes, scratch_bytes) for buffer in pool):
-            pool.clear()
-        pool += [StagingBuffer(self.device, chunk_bytes, scratch_bytes) for _ in range(count - len(pool))]
-        self._buffers = pool[:count]
-        for buffer in self._buffers:
+        self._own = [bucket for bucket in self.buckets if bucket.io_rank == self.control.rank]
+        self._peers = [bucket for bucket in self.buckets if bucket.io_rank != self.control.rank]
+        self._lead = 0 if self.striped else self.tuning.lead
+        self._own_buffers, self._peer_buffers = self._take_buffers(pool)
+        for buffer in (*self._own_buffers, *self._peer_buffers):
             buffer.wait_for_caller()
         # Tensors on any other GPU are copied on that one's default stream, which need not be the caller's.
         for device in {tensor.device for tensor in self.tensors if tensor is not None and tensor.is_cuda}:
             if device != self.device:
                 torch.cuda.current_stream(device).synchronize()
 
+    def _take_buffers(self, pool: list[StagingBuffer]) -> list[list[StagingBuffer]]:
+        """Buffers for this rank's own buckets, and for those of other I/O ranks."""
+        chunk_bytes = max((bucket.program.chunk_bytes for bucket in self._own), default=0)
+        own, peers = (max((b.program.scratch_bytes for b in some), default=0) for some in (self._own, self._peers))
+        count = IN_FLIGHT + self._lead
+        if self.striped:  # so that many I/O ranks can use their links at once
+            count = max(count, min(_MOST_PEER_BUFFERS, 4 * self.tuning.bucket_bytes // max(peers, 1)))
+        wanted = (min(len(self._own), self.tuning.buffers), chunk_bytes, own), (min(len(self._peers), count), 0, peers)
+        return take_buffers(pool, self.device, wanted)
+
     def run(self, advance: Callable[[int], object]) -> None:
-        """`advance` is told the size of each bucket that is done."""
+        """`advance` is told the size of each of this rank's own buckets that is done."""
         self._advance = advance
-        self._workers = Workers(min(self.tuning.threads, len(self.buckets)) if self._is_io_rank else 0)
-        self._posted_ahead = 0
+        self._workers = Workers(min(self.tuning.threads, len(self._own)))
+        self._own_active: dict[int, ActiveBucket] = {}  # by round
+        self._posted_ahead: dict[int, ActiveBucket] = {}  # by their number in `_peers`
+        self._peers_started = 0
+        rounds = len(self.buckets) if self.rounds is None else self.rounds
         try:
-            self._move_buckets(FlowControl(self.control, self.members, len(self.buckets), self.tuning.lead))
-            for active in self._active.values():
+            self._move_buckets(FlowControl(self.control, self.members, rounds, self._lead))
+            for active in self._own_active.values():
                 self._wait_for_io(active)
         except Lost:
             if self._error is not None:
                 self.control.abandon(self._error)
             raise
         finally:
-            for active in self._active.values():
+            for active in self._own_active.values():
                 if active.io is not None:
                     active.io.cancel()
             is_stuck = isinstance(self._error, StorageStalled)
             self._workers.close(0 if is_stuck else self.control.io_timeout.total_seconds())
-            self._active.clear()
-            buffers, self._buffers = self._buffers, []
+            self._own_active.clear()
+            self._posted_ahead.clear()
+            buffers, self._own_buffers, self._peer_buffers = self._own_buffers + self._peer_buffers, [], []
         if self._error is not None:
             with self._keeping_errors():
                 for buffer in buffers:  # buckets that were read ahead must not reach the tensors after this returns
@@ -106,45 +120,57 @@ class Transfer:
             raise self._error
 
     def _move_buckets(self, flow: FlowControl) -> None:
-        in_flight: collections.deque[_ActiveBucket] = collections.deque()
-        for number in range(len(self.buckets)):
-            if len(in_flight) == _IN_FLIGHT:
+        waiting = collections.deque(self.buckets)
+        in_flight: collections.deque[ActiveBucket] = collections.deque()
+        for round in range(flow.end):
+            while in_flight and in_flight[0].bucket.round <= round - IN_FLIGHT:
                 self._complete(in_flight.popleft())
-            if self._is_io_rank:
-                ready = self._wait_until_ready(number) if self._error is None else None
-                flow.offer(number, ready if self._error is None else None)
-            else:
-                self._wait_for_offer(flow, number)
-            if number >= flow.end:
+            self._wait_for_round(flow, round)
+            if round >= flow.end:
                 break
-            in_flight.append(active := self._activate(number))
-            self._start(active)
-            if not self._is_io_rank:
-                del self._active[number]
+            while waiting and waiting[0].round == round:
+                if waiting.popleft().io_rank == self.control.rank:
+                    active = self._activate_own(round)
+                else:
+                    active = self._posted_ahead.pop(self._peers_started, None) or self._activate(self._peers_started)
+                    self._peers_started += 1
+                while any(earlier.buffer is active.buffer for earlier in in_flight):
+                    self._complete(in_flight.popleft())
+                in_flight.append(active)
+                self._start(active)
         while in_flight:
             self._complete(in_flight.popleft())
         flow.flush()
 
-    def _activate(self, number: int) -> _ActiveBucket:
-        if number not in self._active:
-            self._active[number] = _ActiveBucket(self.buckets[number], self._buffers[number % len(self._buffers)])
-        return self._active[number]
+    def _activate_own(self, round: int) -> ActiveBucket:
+        if round not in self._own_active:
+            buffer = self._own_buffers[round % len(self._own_buffers)]
+            self._own_active[round] = ActiveBucket(self._own[round], buffer, is_own=True)
+        return self._own_active[round]
 
-    def _wait_for_offer(self, flow: FlowControl, number: int) -> None:
-        """Blocks until the I/O rank says that this bucket is ready, or called off.
+    def _activate(self, number: int) -> ActiveBucket:
+        return ActiveBucket(self._peers[number], self._peer_buffers[number % len(self._peer_buffers)], is_own=False)
 
-        Meanwhile it posts the receives of the next buckets, so that their sends need not wait.
-        """
+    def _wait_for_round(self, flow: FlowControl, round: int) -> None:
+        """Blocks until every I/O rank is ready for this round, or it is called off."""
+        if self.striped or self.control.rank == self.members[0]:
+            ready = self._wait_until_ready(round) if round < len(self._own) and self._error is None else flow.end
+            tell = flow.agree if self.striped else flow.offer
+            tell(round, None if self._error is not None else ready if ready < len(self._own) else flow.end)
+            return
         while True:
-            horizon = min(flow.end, min(flow.open_for, number + 1) + self.tuning.lead)
-            while self.tuning.lead and self._posted_ahead < horizon:
-                self._start(self._activate(self._posted_ahead), receives_only=True)
-                self._posted_ahead += 1
-            if number < flow.open_for or number >= flow.end:
+            # It posts the receives of the next buckets meanwhile, so that their sends need not wait.
+            horizon = min(flow.end, min(flow.open_for, round + 1) + self._lead) if self._lead else 0
+            for number in range(self._peers_started + len(self._posted_ahead), len(self._peers)):
+                if self._peers[number].round >= horizon:
+                    break
+                self._posted_ahead[number] = self._activate(number)
+                self._start(self._posted_ahead[number], receives_only=True)
+            if round < flow.open_for or round >= flow.end:
                 return
             flow.listen()
 
-    def _start(self, active: _ActiveBucket, *, receives_only: bool = False) -> None:
+    def _start(self, active: ActiveBucket, *, receives_only: bool = False) -> None:
         """Posts this rank's sends and receives in the plan's order, apart from receives that were posted ahead."""
         with active.buffer.active():
             if is_new := active.payloads is None:
@@ -160,7 +186,7 @@ class Transfer:
                     active.sends.append(self._post(active, op))
                     self.bytes_sent += active.bucket.program.messages[op.message].nbytes
 
-    def _post(self, active: _ActiveBucket, op: Op) -> dist.Work:
+    def _post(self, active: ActiveBucket, op: Op) -> dist.Work:
         """If posting fails, the peer is still owed the message, so it is tried once more with stand-in data."""
         group = self.group or dist.group.WORLD
         assert group is not None and active.payloads is not None
@@ -174,7 +200,7 @@ class Transfer:
         with delivering():
             return post([stand_ins(active.bucket, active.buffer)[op.message]], op.peer, 0)
 
-    def _wait_to_pass_on(self, active: _ActiveBucket, message: int) -> None:
+    def _wait_to_pass_on(self, active: ActiveBucket, message: int) -> None:
         """A rank that relays a message must have received it."""
         if message in active.receives:
             self._wait_for_message(active.receives.pop(message))
@@ -184,7 +210,7 @@ class Transfer:
         with delivering():
             work.wait() if self.group is None else work.wait(collective_timeout())
 
-    def _complete(self, active: _ActiveBucket) -> None:
+    def _complete(self, active: ActiveBucket) -> None:
         with active.buffer.active():
             for work in (*active.sends, *active.receives.values()):
                 self._wait_for_message(work)
@@ -195,7 +221,7 @@ class Transfer:
             active.buffer.synchronize()
             if self._error is None:
                 self._after_device(active)
-            self._advance(active.bucket.program.chunk_bytes)
+            self._advance(active.bucket.program.chunk_bytes if active.is_own else 0)
 
     @contextlib.contextmanager
     def _keeping_errors(self) -> Iterator[None]:
@@ -205,102 +231,28 @@ class Transfer:
         except Exception as error:
             self._error = self._error or error
 
-    def _wait_for_io(self, active: _ActiveBucket) -> None:
+    def _wait_for_io(self, active: ActiveBucket) -> None:
         if active.io is not None and self._error is None:
             with self._keeping_errors():
                 self._workers.result(active.io, self.control.io_timeout)
 
-    def _io_succeeded(self, number: int) -> bool:
-        io = self._active[number].io if number in self._active else None
+    def _io_succeeded(self, round: int) -> bool:
+        io = self._own_active[round].io if round in self._own_active else None
         return io is not None and io.done() and io.exception() is None
 
-    def _lay_out(self, active: _ActiveBucket) -> BucketMemory:
-        active.memory = BucketMemory(
-            active.bucket, active.buffer, self.tensors, self.dtypes, is_io_rank=self._is_io_rank
-        )
+    def _lay_out(self, active: ActiveBucket) -> BucketMemory:
+        active.memory = BucketMemory(active.bucket, active.buffer, self.tensors, self.dtypes, is_io_rank=active.is_own)
         return active.memory
 
-    def _wait_until_ready(self, number: int) -> int:
-        """On the I/O rank: blocks until it can serve this bucket, and returns how many it can serve in all."""
+    def _wait_until_ready(self, round: int) -> int:
+        """On an I/O rank: blocks until it can serve its bucket of this round. Returns how many it can serve in all."""
         raise NotImplementedError
 
-    def _before_messages(self, active: _ActiveBucket) -> None:
+    def _before_messages(self, active: ActiveBucket) -> None:
         raise NotImplementedError
 
-    def _after_messages(self, active: _ActiveBucket, memory: BucketMemory) -> None:
+    def _after_messages(self, active: ActiveBucket, memory: BucketMemory) -> None:
         raise NotImplementedError
 
-    def _after_device(self, active: _ActiveBucket) -> None:
+    def _after_device(self, active: ActiveBucket) -> None:
         pass
-
-
-@dataclass
-class Scatter(Transfer):
-    """From the file to the ranks. `read` fills host tensors with boxes of jobs, and may run on several threads."""
-
-    read: Callable[[list[tuple[int, Box, Tensor]]], None] = field(kw_only=True)
-
-    def _wait_until_ready(self, number: int) -> int:
-        self._active.pop(number - _IN_FLIGHT, None)
-        for ahead in range(number, min(len(self.buckets), max(0, number - _IN_FLIGHT + 1) + len(self._buffers))):
-            if ahead not in self._active:
-                active = self._activate(ahead)
-                active.io = self._workers.submit(functools.partial(self._read_bucket, active))
-        self._wait_for_io(self._active[number])
-        while self._io_succeeded(number):
-            number += 1
-        return number
-
-    def _read_bucket(self, active: _ActiveBucket) -> None:
-        jobs, program = active.bucket
-        with active.buffer.active():
-            memory = self._lay_out(active)
-            self.read([(jobs[c.job], c.box, out) for c, out in zip(program.chunks, memory.chunks, strict=True)])
-            note_progress()  # a read that was given up on must not reach the tensors when it ends after all
-            active.buffer.upload(program.chunk_bytes)
-            memory.pack()
-            memory.take_own()
-
-    def _before_messages(self, active: _ActiveBucket) -> None:
-        if not self._is_io_rank:
-            self._lay_out(active)
-
-    def _after_messages(self, active: _ActiveBucket, memory: BucketMemory) -> None:
-        if not self._is_io_rank:
-            memory.unpack()
-
-
-@dataclass
-class Gather(Transfer):
-    """From the ranks to the file. `write` gets the chunks in order, on one thread."""
-
-    write: Callable[[memoryview], None] = field(kw_only=True)
-
-    def _wait_until_ready(self, number: int) -> int:
-        count = len(self._buffers)
-        if number >= count:
-            self._wait_for_io(self._active[number - count])
-            del self._active[number - count]
-        number += 1
-        while number < len(self.buckets) and (number < count or self._io_succeeded(number - count)):
-            number += 1
-        return number
-
-    def _before_messages(self, active: _ActiveBucket) -> None:
-        memory = self._lay_out(active)
-        if not self._is_io_rank:
-            memory.pack()
-
-    def _after_messages(self, active: _ActiveBucket, memory: BucketMemory) -> None:
-        if self._is_io_rank:
-            memory.unpack()
-            memory.give_own()
-            active.buffer.download(active.bucket.program.chunk_bytes)
-
-    def _after_device(self, active: _ActiveBucket) -> None:
-        if self._is_io_rank and active.memory is not None:
-            active.io = self._workers.submit(functools.partial(self._write_chunks, active.memory.chunks))
-
-    def _write_chunks(self, chunks: list[Tensor]) -> None:
-        for chunk in chunks:
-            self.write(byte_view(chunk))

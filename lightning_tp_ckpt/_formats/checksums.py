@@ -9,8 +9,11 @@ from lightning_tp_ckpt._deferred.sources import Blob
 
 _STEP = 8 * 2**20
 
-Sums = dict[Blob, set[tuple[int, int, int]]]
-"""For each blob, the start, stop and CRC of the ranges that were read."""
+CrcRange = tuple[int, int, int]
+"""The start, the stop and the CRC of a run of bytes."""
+
+Sums = dict[Blob, set[CrcRange]]
+"""For each blob, the ranges that were read."""
 
 
 class Checksums:
@@ -30,7 +33,7 @@ class Checksums:
         """What has been noted since the last call, with neighbouring ranges joined."""
         with self._lock:
             sums, self._sums = self._sums, {}
-        return {blob: _joined(ranges) for blob, ranges in sums.items()}
+        return {blob: joined(ranges) for blob, ranges in sums.items()}
 
     def damaged(self, readers: Iterable[Sums]) -> list[Blob]:
         """The blobs whose CRC does not match the ranges that the readers saw."""
@@ -40,7 +43,7 @@ class Checksums:
                 merged.setdefault(blob, set()).update(ranges)
         return [blob for blob, ranges in merged.items() if not self._intact(blob, ranges)]
 
-    def _intact(self, blob: Blob, ranges: set[tuple[int, int, int]]) -> bool:
+    def _intact(self, blob: Blob, ranges: set[CrcRange]) -> bool:
         if blob in self._verified and (0, blob.size) not in {item[:2] for item in ranges}:
             return all(self._crc(blob, start, stop) == crc for start, stop, crc in ranges)
         total = at = 0
@@ -67,13 +70,14 @@ class Checksums:
         return crc
 
 
-def _joined(ranges: set[tuple[int, int, int]]) -> set[tuple[int, int, int]]:
+def joined(ranges: set[CrcRange]) -> set[CrcRange]:
+    """The same bytes, with neighbouring ranges made one."""
     if len(ranges) == 1:
         return ranges
-    joined: list[tuple[int, int, int]] = []
+    found: list[CrcRange] = []
     for start, stop, crc in sorted(ranges):
-        if joined and joined[-1][1] == start:
-            first, _, before = joined.pop()
+        if found and found[-1][1] == start:
+            first, _, before = found.pop()
             start, crc = first, crc32_combine(before, crc, stop - start)
-        joined.append((start, stop, crc))
-    return set(joined)
+        found.append((start, stop, crc))
+    return set(found)

@@ -45,6 +45,11 @@ def resolve(path: str | os.PathLike[str]) -> tuple[AbstractFileSystem, str]:
     return filesystem, inner.rstrip("/") or "/"
 
 
+def moved(path: str, old: str, new: str) -> str:
+    """The path that lies to `new` as `path` lies to `old`: another rank's name for a file in or beside a checkpoint."""
+    return path if old == new else posixpath.normpath(posixpath.join(new, posixpath.relpath(path, old)))
+
+
 def is_local(filesystem: AbstractFileSystem) -> bool:
     return type(filesystem) is LocalFileSystem
 

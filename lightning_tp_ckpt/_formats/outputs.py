@@ -1,148 +1,260 @@
-"""Where a save's bytes go. Nothing appears under the target's name until it is complete."""
+"""Where a save's bytes go: a stream, a file on a disk, or an upload to S3."""
 
 import contextlib
 import os
-from typing import IO
+import threading
+from collections.abc import Callable, Sequence
+from typing import IO, Any
 
 from fsspec import AbstractFileSystem
-from fsspec.spec import AbstractBufferedFile
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.workers import note_progress
-from lightning_tp_ckpt._formats import commit
-from lightning_tp_ckpt._formats.files import Location, is_path
-from lightning_tp_ckpt._formats.filesystems import is_local, remove, resolve
+from lightning_tp_ckpt._formats.filesystems import remove
 
-_WRITE_BEHIND = 16 * 2**20
-_S3_PART, _S3_MOST_PARTS = 8 * 2**20, 9000
+MIB = 2**20
+
+_MOST_VIEWS = 1000  # pwritev takes 1,024
+_SAMPLE_BYTES = 256
+_PART, _LEAST_PART, _MOST_PARTS = 8 * MIB, 5 * MIB, 9900  # S3 takes 10,000, and a size may be an estimate
 
 
 class Output:
-    """A stream of bytes on its way to a target, or a part of another output."""
+    """One file on its way to a target. Each of its bytes is written once, then it is finished, and then committed."""
 
     in_place = False
+    """Whether the target changes with every write, as a caller's file object does."""
 
-    def __init__(self, stream: "IO[bytes] | Output") -> None:
-        self._stream = stream
+    stripe_bytes: int | None = None
+    """Processes that write it together must share it in multiples of this. With `None` one thread writes, in order."""
+
+    distant = False
+    """Whether a write mostly waits for a server, and is final only once all of its stripe is there."""
+
+    def __init__(self) -> None:
         self.written = 0
+        self.on_commit: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()
 
     def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            note_progress()
-            count = self._stream.write(rest)  # a raw stream may take only a part
-            if count == 0:
-                raise OSError("the file object takes no more bytes")
-            rest = rest[len(rest) if count is None else count :]
-        self.written += len(data)
+        """Appends, for a file that one thread writes in order."""
+        self.write_at(self.written, [memoryview(data)])
+
+    def write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        """Writes the views one after another."""
+        note_progress()
+        self._write_at(offset, views)
+        with self._lock:
+            self.written += sum(map(len, views))
+
+    def _write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        raise NotImplementedError
 
     def finish(self) -> None:
-        """Makes the bytes durable."""
-        getattr(self._stream, "flush", lambda: None)()
+        """Makes the bytes that this process wrote durable."""
+
+    def receipt(self) -> Any:
+        """On a rank that has joined the output and finished: what rank 0 must `accept` before it commits."""
+
+    def accept(self, receipt: Any) -> None:
+        pass
 
     def commit(self) -> None:
-        """Gives them the target's name."""
+        self.on_commit()
 
     def discard(self) -> None:
-        """Removes all trace of an unfinished write."""
+        """Removes all trace of an unfinished write. A rank that has joined the output only lets go of it."""
 
 
-class _ObjectOutput(Output):
+class ObjectOutput(Output):
     """A caller's file object, which is written directly and stays open."""
 
     in_place = True
 
-    def write(self, data: bytes | memoryview) -> None:
-        super().write(bytes(data))  # an unknown object may keep what it is given, and our buffers are reused
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def _write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        assert offset == self.written
+        for view in views:
+            _write_all(self._stream, view)
+
+    def finish(self) -> None:
+        getattr(self._stream, "flush", lambda: None)()
 
 
-class _FileOutput(Output):
-    """A file that is written under its own name."""
-
-    _stream: IO[bytes]
+class StreamOutput(Output):
+    """A file in any store that fsspec knows. It is opened at its first byte, since a store may buffer much of it."""
 
     def __init__(self, filesystem: AbstractFileSystem, path: str) -> None:
+        super().__init__()
         self._filesystem, self._path = filesystem, path
-        self._flushed = 0
-        self._local = is_local(filesystem)
-        super().__init__(open(path, "wb", 2**20) if self._local else filesystem.open(path, "wb"))  # noqa: SIM115
+        self._stream: IO[bytes] | None = None
 
-    def write(self, data: bytes | memoryview) -> None:
-        super().write(data)
-        if self._local and hasattr(os, "posix_fadvise") and self.written - self._flushed >= _WRITE_BEHIND:
+    def _opened(self) -> IO[bytes]:
+        if self._stream is None:
+            self._stream = self._filesystem.open(self._path, "wb")
+        return self._stream
+
+    def _write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        assert offset == self.written
+        for view in views:
+            _write_all(self._opened(), view)
+
+    def finish(self) -> None:
+        self._opened().close()
+        note_progress()
+
+    def discard(self) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(Exception):
+                self._stream.close()
+            remove(self._filesystem, self._path)
+
+
+def _write_all(stream: IO[bytes], view: memoryview) -> None:
+    while view:
+        note_progress()
+        count = stream.write(bytes(view))  # an unknown object may keep what it is given, and our buffers are reused
+        if count == 0:
+            raise OSError("the file object takes no more bytes")
+        view = view[len(view) if count is None else count :]  # a raw stream may take only a part
+
+
+class DiskOutput(Output):
+    """A file on a local or a shared file system. Only the rank that `creates` it ever makes or removes anything."""
+
+    stripe_bytes = MIB  # NFS and Lustre clients must not write to the same page
+
+    def __init__(self, path: str, *, creates: bool) -> None:
+        super().__init__()
+        self.path, self._creates = path, creates
+        self._file: IO[bytes] | None = None
+        self._sample: tuple[int, bytes] | None = None
+        if creates:
+            open(path, "wb").close()
+
+    def _write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        with self._lock:
+            self._file = file = self._file or open(self.path, "r+b", buffering=0)  # noqa: SIM115
+        at, rest = offset, [view for view in reversed(views) if view]
+        if rest:
+            self._sample = offset, bytes(rest[-1][:_SAMPLE_BYTES])
+        while rest:
+            count = os.pwritev(file.fileno(), rest[: -_MOST_VIEWS - 1 : -1], at)
+            note_progress()
+            at += count
+            while rest and count >= len(rest[-1]):
+                count -= len(rest.pop())
+            if count:
+                rest[-1] = rest[-1][count:]
+        if at - offset >= MIB and hasattr(os, "posix_fadvise"):
             # Starts the disk on these pages now, rather than leaving all of them to the final sync.
-            os.posix_fadvise(self._stream.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
-            self._flushed = self.written
+            os.posix_fadvise(file.fileno(), offset, at - offset, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
-        if self._local:
-            self._stream.flush()
-            os.fsync(self._stream.fileno())
-        self._stream.close()
+        if self._file is not None:
+            with self._file as file:
+                os.fsync(file.fileno())
         note_progress()
 
+    def receipt(self) -> tuple[int, bytes] | None:
+        return self._sample
+
+    def accept(self, receipt: tuple[int, bytes] | None) -> None:
+        """An object store that is mounted as a file system shows a file to all, but keeps only one writer's copy."""
+        if receipt is not None:
+            with open(self.path, "rb", buffering=0) as file:
+                if os.pread(file.fileno(), len(receipt[1]), receipt[0]) != receipt[1]:
+                    raise CheckpointError(
+                        'the file system did not keep what several ranks wrote to one file\nUse write_from="rank0".'
+                    )
+            note_progress()
+
     def discard(self) -> None:
-        with contextlib.suppress(Exception):
-            self._stream.close()
-        remove(self._filesystem, self._path)
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        if self._creates:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self.path)
 
 
-class _RenamedOutput(_FileOutput):
-    """A file that is written under a temporary name, and then replaces the target."""
+class UploadOutput(Output):
+    """A multipart upload to S3, which shows the object only when it is completed. `size` may be an estimate.
 
-    def __init__(self, filesystem: AbstractFileSystem, target: str) -> None:
-        super().__init__(filesystem, commit.make_room(filesystem, target))
-        self._target = target
+    A part is sent by the thread that writes its last byte. With the `upload_id` of another rank it joins that upload.
+    """
 
-    def commit(self) -> None:
-        commit.replace(self._filesystem, self._path, self._target)
+    distant = True
+    stripe_bytes: int
 
+    def __init__(self, filesystem: AbstractFileSystem, path: str, size: int, upload_id: str | None = None) -> None:
+        super().__init__()
+        self._filesystem, self.path, self._creates = filesystem, path, upload_id is None
+        usual = _PART if size > 64 * _PART else _LEAST_PART  # small parts let more ranks share a small file
+        self.stripe_bytes = max(usual, -(-size // (_MOST_PARTS * MIB)) * MIB)
+        bucket, key, _ = filesystem.split_path(path)
+        self._upload = {"Bucket": bucket, "Key": key}
+        self.upload_id = self._upload["UploadId"] = upload_id or self._call("create_multipart_upload")["UploadId"]
+        self._open_parts: dict[int, bytearray] = {}
+        self._filled: dict[int, int] = {}
+        self._sent: list[dict[str, object]] = []
 
-class _UploadOutput(Output):
-    """S3 shows an object only when its upload completes, and a rename there would copy it."""
+    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
+        note_progress()
+        return self._filesystem.call_s3(method, **self._upload, **arguments)
 
-    _stream: AbstractBufferedFile
+    def require_upload(self) -> None:
+        """Raises unless the server that this rank talks to has the upload."""
+        self._call("list_parts", MaxParts=1)
 
-    def __init__(self, filesystem: AbstractFileSystem, path: str, size: int) -> None:
-        part = max(_S3_PART, size // _S3_MOST_PARTS)
-        super().__init__(filesystem.open(path, "wb", block_size=part, autocommit=False))
+    def _write_at(self, offset: int, views: Sequence[memoryview]) -> None:
+        for view in views:
+            while view:
+                number, at = divmod(offset, self.stripe_bytes)
+                count = min(len(view), self.stripe_bytes - at)
+                with self._lock:
+                    if number not in self._open_parts:
+                        self._open_parts[number], self._filled[number] = bytearray(self.stripe_bytes), 0
+                    memoryview(self._open_parts[number])[at : at + count] = view[:count]
+                    self._filled[number] += count
+                    is_full = self._filled[number] == self.stripe_bytes
+                if is_full:
+                    self._send(number)
+                offset, view = offset + count, view[count:]
+
+    def _send(self, number: int) -> None:
+        data = self._open_parts.pop(number)
+        del data[self._filled.pop(number) :]
+        answer = self._call("upload_part", PartNumber=number + 1, Body=data)
+        checksum = "Checksum" + self._filesystem.s3_additional_kwargs.get("ChecksumAlgorithm", "SHA256")
+        self._sent.append(
+            {"PartNumber": number + 1} | {key: answer[key] for key in ("ETag", checksum) if key in answer}
+        )
+        note_progress()
 
     def finish(self) -> None:
-        self._stream.close()
+        for number in list(self._open_parts):  # only the object's last part is short
+            self._send(number)
+
+    def receipt(self) -> list[dict[str, object]]:
+        return self._sent
+
+    def accept(self, receipt: list[dict[str, object]]) -> None:
+        self._sent += receipt
 
     def commit(self) -> None:
-        note_progress()
-        self._stream.commit()
+        if not self._sent:  # an empty object still has a part
+            self._open_parts[0], self._filled[0] = bytearray(), 0
+            self._send(0)
+        parts = sorted(self._sent, key=lambda part: part["PartNumber"])  # type: ignore[arg-type, return-value]
+        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        self._filesystem.invalidate_cache()
 
     def discard(self) -> None:
-        with contextlib.suppress(Exception):
-            self._stream.discard()
-        self._stream.closed = True
-
-
-def open_output(location: Location, size: int) -> Output:
-    """The output that replaces `location` when it is committed. `size` is about how many bytes will be written."""
-    if not is_path(location):
-        if not hasattr(location, "write") or hasattr(location, "encoding"):
-            raise CheckpointError(f"expected a path, a URL or a binary file object, not {type(location).__name__}")
-        return _ObjectOutput(location)  # type: ignore[arg-type]
-    return open_path(*resolve_target(location), size)
-
-
-def resolve_target(location: Location) -> tuple[AbstractFileSystem, str]:
-    if not is_path(location):
-        raise CheckpointError("a folder cannot be written to a file object\nGive a path or a URL.")
-    if os.fspath(location).startswith("hf://"):
-        raise CheckpointError("hf:// locations are read-only\nSave to a folder, and upload that.")
-    return resolve(location)
-
-
-def open_path(filesystem: AbstractFileSystem, path: str, size: int) -> Output:
-    if "s3" in filesystem.protocol and not filesystem.isdir(path):
-        return _UploadOutput(filesystem, path, size)
-    return _RenamedOutput(filesystem, path)
-
-
-def open_member(filesystem: AbstractFileSystem, path: str, size: int) -> Output:
-    """A file inside a temporary folder, which needs no temporary name of its own."""
-    return _UploadOutput(filesystem, path, size) if "s3" in filesystem.protocol else _FileOutput(filesystem, path)
+        self._open_parts.clear()
+        if self._creates:
+            with contextlib.suppress(Exception):
+                self._call("abort_multipart_upload")

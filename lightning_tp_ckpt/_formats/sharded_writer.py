@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 
+from isal.isal_zlib import crc32
 from torch import Tensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
@@ -12,9 +13,10 @@ from lightning_tp_ckpt._formats import commit, dcp_metadata
 from lightning_tp_ckpt._formats import filesystems as fs
 from lightning_tp_ckpt._formats.dcp_metadata import METADATA, REST, FolderIndex, Place
 from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._formats.outputs import Output, open_member, resolve_target
+from lightning_tp_ckpt._formats.outputs import Output
+from lightning_tp_ckpt._formats.targets import open_member, resolve_target
 from lightning_tp_ckpt._formats.torch_pickle import Pickled
-from lightning_tp_ckpt._formats.torch_writer import TorchWriter
+from lightning_tp_ckpt._formats.torch_writer import TorchWriter, zip_of
 from lightning_tp_ckpt._sharding.boxes import Box
 
 _STEP = 8 * 2**20
@@ -49,15 +51,14 @@ class ShardedFolderWriter(TorchWriter):
         return open_member(filesystem, f"{folder}/{REST}", size)
 
     def finish(self) -> None:
-        super().finish()
         data = dcp_metadata.dump(self.index)
         if len(data) > sources.MAX_PICKLE_BYTES:
             raise CheckpointError(
                 f"its {METADATA} would be over the limit of {sources.MAX_PICKLE_BYTES} bytes that a load accepts\n"
                 "Use save_distributed_checkpoint=False."
             )
-        self._outputs[0].commit()
-        self._outputs.append(output := open_member(self._filesystem, f"{self._temporary}/{METADATA}", len(data)))
+        self.outputs[0].commit()
+        self.outputs.append(output := open_member(self._filesystem, f"{self._temporary}/{METADATA}", len(data)))
         output.write(data)
         output.finish()
         output.commit()
@@ -88,14 +89,17 @@ def write_shards(url: str, rank: int, parts: Iterable[tuple[Pickled, Sequence[Te
     output, places = open_member(filesystem, f"{folder}/{_shard_file(rank)}", size), []
     try:
         for pickled, tensors in parts:
-            offset = output.written
-            writer = TorchWriter(pickled, lambda _: Output(output))
-            writer.start()
-            for tensor in tensors:
+            (layout, records), offset = zip_of(pickled), output.written
+            crcs: dict[int, int] = {}
+            for number, tensor in enumerate([*records.values(), *tensors]):
+                output.write(layout.framing(number, crcs))
+                crc = 0
                 for box in Box.whole(tensor.shape).split(_STEP // tensor.itemsize) if tensor.numel() else ():
-                    writer.write(byte_view(box.of(tensor).cpu().contiguous()))
-            writer.finish()
-            places.append(Place(_shard_file(rank), offset, output.written - offset, writer.crc))
+                    output.write(data := byte_view(box.of(tensor).cpu().contiguous()))
+                    crc = crc32(data, crc)
+                crcs[number] = crc
+            output.write(layout.framing(len(crcs), crcs))
+            places.append(Place(_shard_file(rank), offset, layout.size, crc))
         output.finish()
         output.commit()
     except BaseException:

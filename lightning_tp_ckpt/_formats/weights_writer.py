@@ -1,4 +1,4 @@
-"""Streams weights alone: one safetensors file, or a Hugging Face folder of them.
+"""Lays out weights alone: one safetensors file, or a Hugging Face folder of them.
 
 The `safetensors` library writes only from whole tensors in memory, so it cannot take them a piece at a time.
 """
@@ -16,10 +16,12 @@ from lightning_tp_ckpt._deferred import sources
 from lightning_tp_ckpt._formats import commit, safetensors_file
 from lightning_tp_ckpt._formats import filesystems as fs
 from lightning_tp_ckpt._formats.dcp_metadata import METADATA
-from lightning_tp_ckpt._formats.outputs import Output, open_output, open_path, resolve_target
-from lightning_tp_ckpt._formats.writer import SaveRequest, WriteItem, Writer
+from lightning_tp_ckpt._formats.outputs import Output
+from lightning_tp_ckpt._formats.targets import open_output, open_path, resolve_target
+from lightning_tp_ckpt._formats.writer import FileLayout, SaveRequest, WriteItem, Writer
 
 _CONFIG = "config.json"
+_ADAPTER = "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"  # readers prefer it to an index
 _SHARD = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
@@ -44,12 +46,14 @@ class SafetensorsWriter(Writer):
                 raise CheckpointError(f"{key} is over the limit of {sources.MAX_DIMS} dims that a load accepts")
             if self._keys.setdefault(item, key) != key:
                 self._ties[key] = self._keys[item]
-        super().__init__(sorted(self._keys, key=lambda item: -item.dtype.itemsize))  # so that every tensor is aligned
+        aligned = sorted(self._keys, key=lambda item: -item.dtype.itemsize)
+        super().__init__([FileLayout(items, self._header(items)) for items in self._shards(aligned)])
 
     def start(self) -> None:
-        header = self._header(self.items)
-        self._outputs.append(open_output(self._request.location, sum(self._sizes)))
-        self._outputs[0].write(header)
+        self.outputs.append(open_output(self._request.location, self.layouts[0].size))
+
+    def _shards(self, items: list[WriteItem]) -> list[list[WriteItem]]:
+        return [items]
 
     def _header(self, items: Sequence[WriteItem]) -> bytes:
         tensors = {self._keys[item]: (item.shape, item.dtype) for item in items}
@@ -72,16 +76,16 @@ class FolderWriter(SafetensorsWriter):
     New shards never take the names of old ones, so replacing the index switches the weights in one step.
     """
 
-    def __init__(self, request: SaveRequest) -> None:
-        super().__init__(request)
-        self._shards: dict[int, list[WriteItem]] = {}  # by the number of their first item
-        self._files: dict[str, Output] = {}
-        first = filled = 0
-        for number, item in enumerate(self.items):
-            if filled and filled + item.nbytes > request.shard_bytes:
-                first, filled = number, 0
-            self._shards.setdefault(first, []).append(item)
+    def _shards(self, items: list[WriteItem]) -> list[list[WriteItem]]:
+        shards: list[list[WriteItem]] = []
+        filled = 0
+        for item in items:
+            if not shards or (filled and filled + item.nbytes > self._request.shard_bytes):
+                shards.append([])
+                filled = 0
+            shards[-1].append(item)
             filled += item.nbytes
+        return shards
 
     def start(self) -> None:
         self._filesystem, self._folder = filesystem, folder = resolve_target(self._request.location)
@@ -97,44 +101,62 @@ class FolderWriter(SafetensorsWriter):
             self._earlier.update(f"{inner}/{name}" for name in fs.listing(filesystem, f"{folder}/{inner}"))
         for name in self._earlier:
             target = commit.target_of(name)
-            if target and (_SHARD.fullmatch(target) or target in (_CONFIG, _INDEX, *given, *defaults)):
+            if target and (_SHARD.fullmatch(target) or target in (_CONFIG, _INDEX, _ADAPTER, *given, *defaults)):
                 fs.remove(filesystem, f"{folder}/{name}")
         self._replaced = {
             name: fs.read_small(filesystem, f"{folder}/{name}") for name in given if name in self._earlier
         }
         self._small = {name: data for name, data in defaults.items() if name not in self._earlier}
         self._small |= {name: data for name, data in given.items() if data != self._replaced.get(name)}
-        count = len(self._shards)
+        self._files: dict[str, Output] = {}
+        self._names = self._shard_names()
+        for name, layout in zip(self._names, self.layouts, strict=True):
+            self._open(name, layout.size)
+
+    def _shard_names(self) -> list[str]:
+        count = len(self.layouts)
         for tag in ("", f"-{secrets.token_hex(4)}"):
-            self._names = {
-                first: f"model{tag}-{i + 1:05}-of-{count:05}.safetensors" for i, first in enumerate(self._shards)
-            }
-            if self._earlier.isdisjoint(self._names.values()):
+            names = [f"model{tag}-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+            if self._earlier.isdisjoint(names):
                 break
+        return names
 
-    def _open_tensor(self, number: int) -> None:
-        if items := self._shards.get(number):
-            self._next_file(self._names[number], self._header(items), sum(item.nbytes for item in items))
+    def _open(self, name: str, size: int) -> Output:
+        self._files[name] = output = open_path(self._filesystem, f"{self._folder}/{name}", size)
+        self.outputs.append(output)
+        return output
 
-    def _next_file(self, name: str, data: bytes, more: int = 0) -> None:
-        if self._outputs:
-            self._outputs[-1].finish()
-        self._files[name] = open_path(self._filesystem, f"{self._folder}/{name}", len(data) + more)
-        self._outputs.append(self._files[name])
-        self._outputs[-1].write(data)
+    def _write_small(self, name: str, data: bytes) -> Output:
+        output = self._open(name, len(data))
+        output.write(data)
+        output.finish()
+        return output
 
-    def _end(self) -> None:
+    def finish(self) -> None:
         for name in sorted(self._small, key=lambda name: name == _CONFIG):
-            self._next_file(name, self._small[name])
-        places = {self._keys[item]: self._names[first] for first, items in self._shards.items() for item in items}
-        index = {"metadata": {"total_size": sum(self._sizes)}, "weight_map": places}
-        self._next_file(_INDEX, _within_limits(json.dumps(index, indent=2).encode(), len(places)))
+            self._write_small(name, self._small[name])
+        self._write_index()
+
+    def _write_index(self) -> None:
+        shards = zip(self._names, self.layouts, strict=True)
+        places = {self._keys[item]: name for name, layout in shards for item in layout.items}
+        index = {"metadata": {"total_size": sum(item.nbytes for item in self._keys)}, "weight_map": places}
+        self._write_small(_INDEX, _within_limits(json.dumps(index, indent=2).encode(), len(places)))
 
     def commit(self) -> None:
         names = list(self._files)
         if not any(name.endswith(_WEIGHT_SUFFIXES) for name in self._earlier):
             # Some shards without an index would load as if they were all. An index without its shards is an error.
             names.sort(key=lambda name: name not in (_CONFIG, _INDEX))
+        self._commit_in_order(names)
+        if _SINGLE in self._earlier:
+            fs.remove(self._filesystem, f"{self._folder}/{_SINGLE}")
+        with commit.tidying(self._folder):
+            for name in filter(_SHARD.fullmatch, self._earlier):
+                fs.remove(self._filesystem, f"{self._folder}/{name}")
+
+    def _commit_in_order(self, names: list[str]) -> None:
+        """The last of them switches the weights."""
         for count, name in enumerate(names, 1):
             try:
                 self._files[name].commit()
@@ -142,23 +164,31 @@ class FolderWriter(SafetensorsWriter):
                 if name != names[-1] or isinstance(error, commit.NotReplaced):
                     self._take_back(names[:count], error)
                 raise
-        if _SINGLE in self._earlier:
-            fs.remove(self._filesystem, f"{self._folder}/{_SINGLE}")
-        with commit.tidying(self._folder):
-            for name in filter(_SHARD.fullmatch, self._earlier):
-                fs.remove(self._filesystem, f"{self._folder}/{name}")
 
     def _take_back(self, names: list[str], cause: Exception) -> None:
         """Undoes the commits of some files, which have not switched the weights, and raises."""
         try:
             for name in reversed(names):
                 if name in self._replaced:
-                    self._outputs.append(output := open_path(self._filesystem, f"{self._folder}/{name}", 0))
-                    output.write(self._replaced[name])
-                    output.finish()
-                    output.commit()
+                    self._write_small(name, self._replaced[name]).commit()
                 elif name not in self._earlier:
                     fs.remove(self._filesystem, f"{self._folder}/{name}")
         except Exception as error:
             raise CheckpointError(explain(cause)) from error
         raise commit.NotReplaced(explain(cause)) from cause
+
+
+class AdapterWriter(FolderWriter):
+    """A folder with one peft adapter, whose other files stay. Its weights are one file, which is replaced last."""
+
+    def _shards(self, items: list[WriteItem]) -> list[list[WriteItem]]:
+        return [items]
+
+    def _shard_names(self) -> list[str]:
+        return [_ADAPTER]
+
+    def _write_index(self) -> None:
+        pass
+
+    def commit(self) -> None:
+        self._commit_in_order(sorted(self._files, key=lambda name: name == _ADAPTER))

@@ -1,5 +1,7 @@
-"""What every format's writer does: take the tensors' bytes in order, and frame them."""
+"""What every format's writer says: which files it makes, and where in them each tensor's bytes go."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,75 +52,63 @@ class SaveRequest:
     shard_bytes: int = SHARD_BYTES
 
 
-class Writer:
-    """The base of every format's writer. `items` are the tensors whose bytes it needs, in that order.
+class FileLayout:
+    """Every byte of one file, known before any data moves: `items` at their `offsets`, and the framing around them.
 
-    Making one touches no storage. The save session then calls `start`, `write` for all the bytes, `finish` and
-    `commit`; or `discard` at any point. A subclass opens its outputs in `start`, and frames the bytes in the hooks.
+    Here the items follow a header back to back. It is plain data, so that any rank can write any part of the file.
+    Each offset must be a multiple of its item's element size.
     """
 
-    def __init__(self, items: Sequence[WriteItem]) -> None:
-        self.items = items
-        self._sizes = [item.nbytes for item in items]
-        self._outputs: list[Output] = []
-        self._current = -1
-        self._left = 0
+    has_crcs = False
+    """Whether the framing after an item holds its CRC, and the framing at the end holds all of them."""
+
+    def __init__(self, items: Sequence[WriteItem], header: bytes = b"") -> None:
+        self.items, self._header = items, header
+        self.sizes = [item.nbytes for item in items]
+        *self.offsets, self.size = itertools.accumulate(self.sizes, initial=len(header))
+
+    def framing(self, number: int, crcs: Mapping[int, int]) -> bytes:
+        """The bytes before an item, or with `len(items)` those after the last. `crcs` are by item number."""
+        return b"" if number else self._header
+
+    def framing_range(self, number: int) -> tuple[int, int]:
+        start = self.offsets[number - 1] + self.sizes[number - 1] if number else 0
+        return start, self.offsets[number] if number < len(self.items) else self.size
+
+    def items_near(self, start: int, stop: int) -> range:
+        """The numbers of the items that may have bytes in a range of the file."""
+        return range(max(0, bisect.bisect_right(self.offsets, start) - 1), bisect.bisect_left(self.offsets, stop))
+
+
+class Writer:
+    """The base of every format's writer, which lives on rank 0. Making one touches no storage.
+
+    The save session calls `start`, which opens one of `outputs` for each of `layouts`. It has the ranks fill those, and
+    calls `finish` and `commit`; or `discard` at any point. `tensors` has the values of items that the writer added.
+    """
+
+    def __init__(self, layouts: Sequence[FileLayout]) -> None:
+        self.layouts = layouts
+        self.tensors: dict[Hashable, Tensor] = {}
+        self.outputs: list[Output] = []
 
     @property
     def bytes_written(self) -> int:
-        return sum(output.written for output in self._outputs)
-
-    @property
-    def writes_in_place(self) -> bool:
-        """Whether the target changes with every write, as a caller's file object does."""
-        return any(output.in_place for output in self._outputs)
+        small = self.outputs[len(self.layouts) :]
+        return sum(layout.size for layout in self.layouts) + sum(output.written for output in small)
 
     def start(self) -> None:
         raise NotImplementedError
 
-    def write(self, data: memoryview) -> None:
-        """Appends bytes that all belong to one tensor."""
-        while data and not self._left:
-            self._advance()
-        self._left -= len(data)
-        assert self._left >= 0
-        self._data(data)
-
     def finish(self) -> None:
-        """Makes all bytes durable, under names that no reader takes for the target's."""
-        while self._current < len(self._sizes):
-            self._advance()
-        self._end()
-        if self._outputs:
-            self._outputs[-1].finish()
+        """Writes any further files and appends them to `outputs`, under names that no reader takes for the target's."""
 
     def commit(self) -> None:
         """Replaces the target. It raises `NotReplaced` if it failed and knows the target to be as it was."""
-        for output in self._outputs:
+        for output in self.outputs:
             output.commit()
 
     def discard(self) -> None:
         """Removes what was written, unless it has been committed."""
-        for output in self._outputs:
+        for output in self.outputs:
             output.discard()
-
-    def _advance(self) -> None:
-        assert not self._left, "a tensor was not written in full"
-        if self._current >= 0:
-            self._close_tensor()
-        self._current += 1
-        if self._current < len(self._sizes):
-            self._left = self._sizes[self._current]
-            self._open_tensor(self._current)
-
-    def _open_tensor(self, number: int) -> None:
-        pass
-
-    def _data(self, data: memoryview) -> None:
-        self._outputs[-1].write(data)
-
-    def _close_tensor(self) -> None:
-        pass
-
-    def _end(self) -> None:
-        pass

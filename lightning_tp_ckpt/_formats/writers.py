@@ -1,4 +1,4 @@
-"""The formats that one rank writes from a stream of whole tensors. A new one is a `Writer` and a line in `FORMATS`."""
+"""The formats of whole tensors that can be written. A new one is a `Writer` and a line in `FORMATS`."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lightning_tp_ckpt._formats.files import is_path, label
 from lightning_tp_ckpt._formats.torch_writer import torch_writer
-from lightning_tp_ckpt._formats.weights_writer import FolderWriter, SafetensorsWriter
+from lightning_tp_ckpt._formats.weights_writer import AdapterWriter, FolderWriter, SafetensorsWriter
 from lightning_tp_ckpt._formats.writer import SaveRequest, Writer
 
 
@@ -25,6 +25,7 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
         "torch": Format(torch_writer, weights_only=False),
         "safetensors": Format(SafetensorsWriter, weights_only=True, suffix=".safetensors"),
         "huggingface": Format(FolderWriter, weights_only=True, suffix="/", with_config=True),
+        "peft": Format(AdapterWriter, weights_only=True),
     }
 )
 

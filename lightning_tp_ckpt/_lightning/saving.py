@@ -102,7 +102,7 @@ class Saver:
         return (metadata.optimizer_states(tree) or [{}])[0]
 
     def _gather(self, name: str, make_tree: Callable[[], Checkpoint], *optimizers: Optimizer) -> Checkpoint:
-        session = SaveSession(name, replace(self._options, progress=False))
+        session = SaveSession(name, replace(self._options, progress=False, write_from="rank0"))
         with session.control.together():
             session.assemble(None, self._strategy.node_rank)
             manifest = SaveManifest(session.control, make_tree(), self._module, group_names(self._module, optimizers))
@@ -115,7 +115,8 @@ class Saver:
             has_bar = module.trainer.progress_bar_callback is not None
         except RuntimeError:  # after `strategy.connect(model)` alone, the module has no Trainer
             has_bar = False
-        session = SaveSession(label(location), replace(self._options, progress=has_bar))
+        write_from = "rank0" if self._sharded else self._options.write_from  # all ranks write a sharded folder anyway
+        session = SaveSession(location, replace(self._options, progress=has_bar, write_from=write_from))
         control = session.control
         with control.together():
             choices = self._may_run_behind(location), self._follows_at_once(location)
@@ -164,6 +165,8 @@ class Saver:
     def _follows_at_once(self, location: Location) -> bool:
         """ModelCheckpoint saves "last" straight after the step's other file, which must not make it wait for that."""
         if [write.step for write in self._writes] != [self._module.global_step]:
+            return False
+        if self._writes[0].name == label(location):  # a striped save clears the name's temporary files at once
             return False
         return any(label(location) == c.last_model_path for c in model_checkpoints(self._module.trainer))
 

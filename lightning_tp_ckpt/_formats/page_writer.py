@@ -1,0 +1,125 @@
+"""Writes one rank's pages of a checkpoint: runs of a file's bytes, tensor data and framing alike, in any order."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32
+
+from lightning_tp_ckpt._formats.checksums import CrcRange, joined
+from lightning_tp_ckpt._formats.outputs import Output
+from lightning_tp_ckpt._formats.writer import FileLayout
+
+Crcs = list[dict[int, int]]
+"""For each file, the CRCs of its items by number."""
+
+CrcRanges = dict[tuple[int, int], set[CrcRange]]
+"""For a file's number and an item's, the parts of the item that one rank has seen."""
+
+
+class Page(NamedTuple):
+    file: int
+    start: int
+    stop: int
+
+
+class ItemBytes(NamedTuple):
+    """Bytes of the file's `number`th item, from its `start`th byte on."""
+
+    number: int
+    start: int
+    data: memoryview
+
+
+class PageWriter:
+    """`write` may run on several threads if the outputs allow it. An output is finished with its last byte of `pages`.
+
+    Framing that holds a CRC waits until all of its item has passed. If other ranks write a part of that item, it waits
+    for `write_rest`. So every byte of a page is written once, by the page's own rank.
+    """
+
+    def __init__(self, layouts: Sequence[FileLayout], outputs: Sequence[Output], pages: Iterable[Page]) -> None:
+        self._layouts, self._outputs = layouts, outputs
+        self._left = Counter[int]()
+        for page in pages:
+            self._left[page.file] += page.stop - page.start
+        self._crcs: Crcs = [{n: 0 for n, size in enumerate(layout.sizes) if not size} for layout in layouts]
+        self._waiting: list[list[tuple[int, int, int]]] = [[] for _ in layouts]  # framing: number, start, stop
+        self._lock = threading.Lock()
+        self.crc_ranges: CrcRanges = {}
+
+    def write(self, page: Page, contents: Sequence[ItemBytes]) -> None:
+        """`contents` are all the items' bytes in the page."""
+        file, layout = page.file, self._layouts[page.file]
+        seen = [(n, (at, at + len(data), crc32(data))) for n, at, data in contents] if layout.has_crcs else []
+        with self._lock:
+            for number, part in seen:
+                ranges = self.crc_ranges[file, number] = joined(self.crc_ranges.get((file, number), set()) | {part})
+                if (crc := _whole(ranges, layout.sizes[number])) is not None:
+                    self._crcs[file][number] = crc
+            near = layout.items_near(page.start, page.stop)
+            for number in range(near.start, near.stop + 1):
+                start, stop = layout.framing_range(number)
+                if (start := max(start, page.start)) < (stop := min(stop, page.stop)):
+                    self._waiting[file].append((number, start, stop))
+            framing = self._take_framing(file)
+        self._write(file, framing + [(layout.offsets[number] + at, data) for number, at, data in contents])
+
+    def write_rest(self, crcs: Crcs) -> None:
+        """Writes the framing that has waited for other ranks' CRCs."""
+        self._crcs = crcs
+        for file in range(len(self._layouts)):
+            self._write(file, self._take_framing(file))
+        assert not any(self._left.values()), "a file was not written in full"
+
+    def _take_framing(self, file: int) -> list[tuple[int, memoryview]]:
+        layout, crcs = self._layouts[file], self._crcs[file]
+        ready, waiting = [], []
+        for number, start, stop in self._waiting[file]:
+            is_known = len(crcs) == number if number == len(layout.items) else not number or number - 1 in crcs
+            if is_known or not layout.has_crcs:
+                first = layout.framing_range(number)[0]
+                ready.append((start, memoryview(layout.framing(number, crcs))[start - first : stop - first]))
+            else:
+                waiting.append((number, start, stop))
+        self._waiting[file] = waiting
+        return ready
+
+    def _write(self, file: int, pieces: list[tuple[int, memoryview]]) -> None:
+        runs: list[tuple[int, list[memoryview]]] = []
+        end = -1
+        for offset, data in sorted(pieces, key=lambda piece: piece[0]):
+            if offset != end:
+                runs.append((offset, []))
+            runs[-1][1].append(data)
+            end = offset + len(data)
+        for offset, views in runs:
+            self._outputs[file].write_at(offset, views)
+        with self._lock:
+            self._left[file] -= sum(len(data) for _, data in pieces)
+            is_done = bool(pieces) and not self._left[file]
+        if is_done:
+            self._outputs[file].finish()
+
+
+def combine_crcs(layouts: Sequence[FileLayout], ranks: Iterable[CrcRanges]) -> Crcs:
+    """The CRC of every item, from the parts that the ranks have seen."""
+    merged: CrcRanges = {}
+    for ranges in ranks:
+        for key, parts in ranges.items():
+            merged.setdefault(key, set()).update(parts)
+    return [_crcs_of(layout, file, merged) if layout.has_crcs else {} for file, layout in enumerate(layouts)]
+
+
+def _crcs_of(layout: FileLayout, file: int, ranges: Mapping[tuple[int, int], set[CrcRange]]) -> dict[int, int]:
+    crcs = {}
+    for number, size in enumerate(layout.sizes):
+        crc = _whole(joined(ranges[file, number]), size) if size else 0
+        assert crc is not None, "a tensor was not written in full"
+        crcs[number] = crc
+    return crcs
+
+
+def _whole(ranges: set[CrcRange], size: int) -> int | None:
+    return next((crc for start, stop, crc in ranges if stop - start == size), None)
