@@ -215,9 +215,8 @@ def _export(arguments: argparse.Namespace) -> int:
             request = SaveRequest(arguments.target, {"state_dict": weights}, item_for, files, arguments.max_shard_bytes)
             session.writer = writer = format.make_writer(request)
             session.write_with(lambda advance: session.control.run_io(lambda: copy(advance)))
-    print(
-        f"{arguments.target}: {sum(len(layout.items) for layout in writer.layouts)} tensors, {in_units(writer.bytes_written)}"
-    )
+    count = sum(len(layout.items) for layout in writer.layouts)
+    print(f"{arguments.target}: {count} tensors, {in_units(writer.bytes_written)}")
     return 0
 
 

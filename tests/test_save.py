@@ -113,7 +113,7 @@ def die_after(count):
     left = [count]
 
     def watch(_, event, function):
-        if event == "c_call" and function.__name__ in ("open", "write", "flush", "fsync", "replace"):
+        if event == "c_call" and function.__name__ in ("open", "write", "pwritev", "flush", "fsync", "replace"):
             owner = getattr(function, "__self__", None)
             if isinstance(owner, io.BufferedWriter) or getattr(owner, "__name__", "") in ("posix", "io", "_io"):
                 left[0] -= 1
@@ -145,7 +145,7 @@ def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(name):
         load_checkpoint(name, model := Net(hidden=2**14, seed=2))
         outcomes.append(torch.equal(model.head.weight, old["head.weight"]))
         assert_same(weights(model), old if outcomes[-1] else new)
-        count += 1 if count < 2 or count > (58 if name == "last.ckpt" else 16) else 4
+        count += 1 if count < 2 or count > 16 else 4
     assert outcomes.count(True) > 8 and outcomes == sorted(outcomes, reverse=True)
     assert files() == [name] and (name == "last.ckpt" or len(os.listdir(name)) == 2)
 
@@ -155,7 +155,7 @@ def test_last_passes_over_what_a_killed_save_left():
         run = fit(SelfSharding(), ckpt_path="last", max_epochs=1, callbacks=[ModelCheckpoint(".", save_last=True)])
         if kill:
             if rank == 0:
-                die_after(20)
+                die_after(2)
             with pytest.raises(CheckpointError):
                 run.save_checkpoint("last.ckpt")
         return run.ckpt_path

@@ -84,7 +84,7 @@ def save_checkpoint(
     if not isinstance(merge_adapters, bool):
         raise ValueError(f"merge_adapters must be True or False, not {merge_adapters!r}")
     save = _Save(model, optimizer, lr_scheduler, epoch, prefix, dtype, assets)
-    session = SaveSession(label(file), options)
+    session = SaveSession(file, options)
     with session.control.together():
         name = format or format_for(file, save.has_training_state)
         name, merges, mistake = session.assemble((name, merge_adapters, save.mistake(name, merge_adapters)))

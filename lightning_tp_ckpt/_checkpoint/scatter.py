@@ -88,7 +88,8 @@ class Filler:
 
     def _fill_own(self, items: list[ReadItem]) -> None:
         """The items that this rank evaluates itself. All that read the model do so before any is written."""
-        shares = [(item, self._evaluated(item)) for item in items if uses_model(item.source)]
+        with self._publisher.gathers.agreeing():
+            shares = [(item, self._evaluated(item)) for item in items if uses_model(item.source)]
         with torch.inference_mode():
             for item, share in shares:
                 local(item.target).copy_(share)
@@ -100,7 +101,7 @@ class Filler:
         source, share = operators.without_cast(item.source), torch.empty_like(local(item.target))
         if isinstance(source, LiveTensor) and _sharding(source.tensor) == _sharding(item.target):
             return share.copy_(local(source.tensor))
-        self._evaluate(item._replace(source=with_live_values(item.source)), share)
+        self._evaluate(item._replace(source=with_live_values(item.source, self._publisher.gathers.whole)), share)
         return share
 
     def _evaluate(self, item: ReadItem, share: Tensor) -> None:

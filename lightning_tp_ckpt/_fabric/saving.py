@@ -11,7 +11,7 @@ from lightning_tp_ckpt._checkpoint.optimizer_shards import describe_shards
 from lightning_tp_ckpt._checkpoint.optimizers import group_names
 from lightning_tp_ckpt._checkpoint.save_session import SaveSession
 from lightning_tp_ckpt._fabric.state import Owners, model_of, with_shards
-from lightning_tp_ckpt._formats.files import Location, label
+from lightning_tp_ckpt._formats.files import Location
 from lightning_tp_ckpt._formats.torch_writer import torch_writer
 from lightning_tp_ckpt._formats.writer import SaveRequest
 
@@ -22,7 +22,7 @@ def save(
     location: Location, state: State, convert: Callable[[State], State], owners: Owners, options: Options, node: int
 ) -> None:
     """Every rank calls it. `convert` is Fabric's own code, which takes the state dicts and applies the filter."""
-    session = SaveSession(label(location), options)
+    session = SaveSession(location, options)
     with session.control.together():
         session.assemble(None, node)
         tree = convert(state)
