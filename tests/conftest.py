@@ -1,3 +1,5 @@
+import functools
+import gc
 import logging
 import os
 
@@ -10,14 +12,24 @@ import line_coverage
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
+from lightning.fabric.utilities import registry
 
 import lightning_tp_ckpt  # noqa: F401
 
 torch.set_num_threads(1)
 
+# Every Trainer and Fabric would read the metadata of all installed packages again.
+registry.entry_points = functools.cache(registry.entry_points)
+for group in ("lightning.pytorch.callbacks_factory", "lightning.fabric.callbacks_factory"):
+    registry.entry_points(group=group)
+
 
 def pytest_collection_modifyitems(config, items):
     gpu_runner.delegate(config, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules stay, so no collection need look at them
 
 
 def pytest_sessionfinish():

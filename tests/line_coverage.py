@@ -17,7 +17,8 @@ FOLDER = os.environ.get("LINE_COVERAGE")
 if FOLDER:
     import slipcover
 
-    _measuring = slipcover.Slipcover()
+    # Probes stay in place. Taking them out once they have fired would cost every forked rank half a second anew.
+    _measuring = slipcover.Slipcover(d_miss_threshold=-1)
     slipcover.ImportManager(_measuring, slipcover.FileMatcher([PACKAGE])).__enter__()
 
 

@@ -1,6 +1,7 @@
 """Runs a function on several real processes, joined by gloo or NCCL, with a deadline."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -25,6 +26,7 @@ DIED = "died"
 
 
 def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
+    gc.freeze()  # a collection would visit, and so copy, the pages of every object that pytest's process has
     per_host = world // hosts
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % per_host), NODE_RANK=str(rank // per_host))
     os.environ.update(WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
