@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.memory import allocate
 from lightning_tp_ckpt._checkpoint.publishing import uses_model
 from lightning_tp_ckpt._checkpoint.recording import Change, Recording, TensorTable
 from lightning_tp_ckpt._checkpoint.scatter import ReadItem
@@ -117,3 +118,20 @@ def _settle_kept(recording: Recording, model: nn.Module, scope: DeferredScope, n
         gc.collect()  # all ranks must gather the same tensors
         for tensor in stale():
             tensor.real_view()
+
+
+def allocate_kept(scope: DeferredScope) -> list[ReadItem]:
+    """Gives memory to the deferred tensors that are still referred to. Aliases stay aliases."""
+    by_storage: dict[int, list[DeferredTensor]] = {}
+    for tensor in scope.living():
+        if tensor.deferred.values is None:
+            by_storage.setdefault(id(tensor.deferred), []).append(tensor)
+    items = []
+    for first, *others in by_storage.values():
+        if not others and not first.is_whole():  # the rest of its storage is not needed
+            first.rebind(DeferredTensor(first.source(), scope, first.device))
+        storage = first.deferred
+        if storage.values is None:
+            storage.values = allocate(storage.source.shape, storage.source.dtype, first.device)
+            items.append(ReadItem(storage.source, storage.values))
+    return items

@@ -22,9 +22,10 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import at_rate, in_units, log
-from lightning_tp_ckpt._base.memory import allocate, without_collection
+from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._checkpoint import file_weights, metadata, naming, order
+from lightning_tp_ckpt._checkpoint.applying import allocate_kept
 from lightning_tp_ckpt._checkpoint.manifest import WEIGHT_SECTIONS
 from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys
 from lightning_tp_ckpt._checkpoint.naming import Preprocess, Weights
@@ -37,7 +38,7 @@ from lightning_tp_ckpt._checkpoint.verdict import Findings
 from lightning_tp_ckpt._checkpoint.weights import WeightLoad, bulk_weights
 from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._convert.huggingface import Ignorable
-from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._formats.candidate import Opened, weights_in
 from lightning_tp_ckpt._formats.dcp_layouts import UngroupedState
 from lightning_tp_ckpt._formats.files import Location, label
@@ -251,7 +252,7 @@ class LoadSession:
         self._opened, self._file_keys = None, {}
         if any(tensor.deferred.values is None for scope in scopes for tensor in scope.living()):
             gc.collect()
-        items = _allocate_kept(self._publisher.scope)
+        items = allocate_kept(self._publisher.scope)
         if control.share(bool(items), any):
             self._filler.fill(items)
         for scope in scopes:
@@ -294,20 +295,3 @@ def _bulk(tree: object) -> set[int]:
         return set()
     sections = [tree[key] for key in WEIGHT_SECTIONS if isinstance(tree.get(key), Mapping)]
     return bulk_state(metadata.optimizer_states(tree)).union(*map(bulk_weights, sections))
-
-
-def _allocate_kept(scope: DeferredScope) -> list[ReadItem]:
-    """Gives memory to the deferred tensors that are still referred to. Aliases stay aliases."""
-    by_storage: dict[int, list[DeferredTensor]] = {}
-    for tensor in scope.living():
-        if tensor.deferred.values is None:
-            by_storage.setdefault(id(tensor.deferred), []).append(tensor)
-    items = []
-    for first, *others in by_storage.values():
-        if not others and not first.is_whole():  # the rest of its storage is not needed
-            first.rebind(DeferredTensor(first.source(), scope, first.device))
-        storage = first.deferred
-        if storage.values is None:
-            storage.values = allocate(storage.source.shape, storage.source.dtype, first.device)
-            items.append(ReadItem(storage.source, storage.values))
-    return items

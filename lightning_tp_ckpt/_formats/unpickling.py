@@ -25,7 +25,6 @@ from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, row_major, s
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _GENERATOR_BYTES = 2**16
-_BETWEEN_CHECKS = 64  # tensors
 _IMPOSSIBLE = "the file is damaged: a tensor has an impossible shape"
 
 
@@ -136,9 +135,8 @@ class FileTensors:
 
     def _count_one(self) -> None:
         self._count += 1
-        if not self._count % _BETWEEN_CHECKS:
-            _require_room(self._count // 2)
-            note_progress()
+        _require_room(self._count // 2)
+        note_progress()
 
 
 @functools.lru_cache(maxsize=1024)
