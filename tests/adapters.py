@@ -33,12 +33,6 @@ CASES = {
     "experts": ("mixtral", {}, {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
     "tokens": ("gemma", {}, {"target_modules": ["q_proj"], "trainable_token_indices": [40, 5, 6, 7]}),
 }
-LAYERS_ONLY = {"model.layers.*.mlp.*[ep]_proj": "colwise", "model.layers.*.mlp.down_proj": "rowwise"}
-
-
-def plan_for(case):
-    """Trainable tokens need their embedding whole."""
-    return LAYERS_ONLY if case == "tokens" else "auto"
 
 
 def base_model(case):

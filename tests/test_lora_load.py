@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from lightning_tp_ckpt import CheckpointError, load_checkpoint
 
 peft = pytest.importorskip("peft")
-from adapters import CASES, Tuner, base_model, config_for, disturbed, logits, plan_for, tuned  # noqa: E402
+from adapters import CASES, Tuner, base_model, config_for, disturbed, logits, tuned  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -26,9 +26,8 @@ def untrained(case, device="cpu", inject=False, **changes):
         return (peft.inject_adapter_in_model(config, model) if inject else peft.get_peft_model(model, config)).eval()
 
 
-def started(model, plan, sources):
-    plan = plan if plan == "auto" else {f"model.{pattern}": style for pattern, style in plan.items()}
-    trainer({"tp_plan": plan, "initial_weights": sources}).test(Tuner(model), verbose=False)
+def started(model, sources):
+    trainer({"tp_plan": "auto", "initial_weights": sources}).test(Tuner(model), verbose=False)
     return model.eval()
 
 
@@ -52,9 +51,9 @@ def test_a_base_folder_and_then_an_adapter_folder_fill_a_model_built_on_meta():
         found = {}
         for case in CASES:
             model, both = models[case]
-            fresh = copy.deepcopy(weights(started(model, plan_for(case), case))), logits(model)
+            fresh = copy.deepcopy(weights(started(model, case))), logits(model)
             load_checkpoint(f"{case} adapter", model)
-            started(both, plan_for(case), [case, f"{case} adapter"])
+            started(both, [case, f"{case} adapter"])
             found[case] = fresh, logits(model), logits(both)
         return found
 
@@ -175,7 +174,7 @@ def test_files_that_do_not_fit_are_refused_and_change_nothing():
     small().save_pretrained("adapter")
     small(target_modules=["up"]).save_pretrained("fewer")
     with torch.device("meta"):
-        on_meta, orthogonal = small(), small(init_lora_weights="orthogonal")
+        on_meta, loha = small(), peft.get_peft_model(Net(), peft.LoHaConfig(target_modules=["up"]))
     for source, model, message in [
         ("partial.pt", small(), r"missing from the file \(1\):  base_model.model.blocks.1.up.base_layer.weight"),
         ("fewer", small(), "missing from the file .*head.lora_A"),
@@ -193,8 +192,8 @@ def test_files_that_do_not_fit_are_refused_and_change_nothing():
         with pytest.raises(CheckpointError, match=message):
             load_checkpoint(source, model)
         assert_same(weights(model), before)
-    with pytest.raises(CheckpointError, match="init_lora_weights='orthogonal'"):
-        load_checkpoint("base.pt", orthogonal)
+    with pytest.raises(CheckpointError, match="LoHaConfig"):
+        load_checkpoint("base.pt", loha)
 
 
 class FilteredState(Tuner):

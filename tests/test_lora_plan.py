@@ -34,6 +34,8 @@ CASES = {
     "tied adapters": ("gemma", {}, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
     "latent attention": ("deepseek_v3", {}, {"target_modules": "all-linear"}),
     "experts": ("gpt_oss", {}, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    "tokens": ("gemma", {}, {"target_modules": ["q_proj"], "trainable_token_indices": [100, 5, 6, 40, 127]}),
+    "tokens on one rank": ("llama", {}, {"target_modules": ["q_proj"], "trainable_token_indices": {"lm_head": [4]}}),
     "position bias": ("t5", {}, {"target_modules": ["relative_attention_bias", "q", "wo"]}),
 }
 
@@ -66,10 +68,16 @@ def test_training_equals_peft_on_one_process():
     models["two adapters"] = both = adapted(*CASES["all-linear"])
     both.add_adapter("other", peft.LoraConfig(r=2, target_modules=["k_proj", "o_proj"], init_lora_weights=False))
     both.base_model.set_adapter(["default", "other"])
+    ia3 = peft.IA3Config(target_modules=".*_proj", feedforward_modules=".*(up|down)_proj", init_ia3_weights=False)
+    models["ia3"] = peft.get_peft_model(tiny_model("llama", mlp_bias=True, attention_bias=True), ia3)
+    only_tokens = peft.TrainableTokensConfig(token_indices=[9, 70])
+    models["tokens by feature"] = peft.get_peft_model(tiny_model("gemma"), only_tokens)
+    plans = {"tokens by feature": {"model.embed_tokens": "embedding_colwise"}}
 
     def main(_):
         for name, model in models.items():
-            save_checkpoint(f"{name}.pt", train(apply_tp_plan(model, world_mesh(), "auto"), own_outputs))
+            apply_tp_plan(model, world_mesh(), plans.get(name, "auto"))
+            save_checkpoint(f"{name}.pt", train(model, own_outputs))
         layer = models["all-linear"].get_base_model().model.layers[0].mlp.up_proj
         return layer.base_layer.weight.to_local().shape, layer.lora_B.default.weight.to_local().shape
 
@@ -144,9 +152,9 @@ def test_dropout_and_float32_adapters_on_a_bfloat16_base(compiled):
 
 def test_other_tuners_are_refused_by_name_before_anything_is_sharded():
     configs = {
-        "ia3": peft.IA3Config(target_modules=["down_proj"], feedforward_modules=["down_proj"]),
+        "loha": peft.LoHaConfig(target_modules=["down_proj"]),
         "prefix tuning": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
-        "TrainableTokens": peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3]),
+        "ALora": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[3]),
     }
     models = {name: peft.get_peft_model(tiny_model("llama"), config) for name, config in configs.items()}
     on_meta = peft.get_peft_model(tiny_model("gemma").to("meta"), peft.LoraConfig(**CASES["tied adapters"][2]))
@@ -163,6 +171,9 @@ def test_other_tuners_are_refused_by_name_before_anything_is_sharded():
         with pytest.raises(ValueError, match="merge_adapters=True"):
             sharded.merge_and_unload()
         with pytest.raises(ValueError, match="before the model is sharded"):
-            sharded.add_adapter("late", peft.LoraConfig(target_modules=["up"]))
+            sharded.add_adapter("late", peft.LoraConfig(target_modules=["down"]))
+        with pytest.raises(ValueError, match="disable_adapter"):
+            sharded.unload()
+        assert list(sharded.peft_config) == ["default"] and sharded(tokens()[0]).isfinite().all()
 
     run(2, main)

@@ -4,6 +4,7 @@ Some are drawn at random. Others follow from the base weights, and so must be se
 copies in `modules_to_save`, DoRA's magnitudes and the rows of trainable tokens.
 """
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._convert.peft_model import is_lora, is_peft
+from lightning_tp_ckpt._convert.peft_model import is_lora, is_peft, on_meta, structural_copy
 from lightning_tp_ckpt._parallel.local_style import base_of
 from lightning_tp_ckpt._sharding.boxes import Box
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
@@ -24,31 +25,61 @@ if TYPE_CHECKING:
     from peft import PeftConfig
     from peft.tuners.lora import LoraLayer
 
+_AT_RANDOM = ("true", "false", "gaussian", "eva", "orthogonal", "nora")
 _BLOCK_ELEMENTS = 2**20
 _ROUNDING = 0.02  # between two norms of the same bfloat16 weight
 
 
-def draw(layer: nn.Module, configs: Mapping[str, "PeftConfig"]) -> None:
-    """Runs peft's initialiser for each adapter of a tuner's layer. Tensors on the meta device are passed over."""
-    own = [(name.split("."), t) for name, t in (*layer.named_parameters(), *layer.named_buffers()) if not t.is_meta]
-    own = [(parts, tensor) for parts, tensor in own if parts[0] != "base_layer"]
-    for parts, tensor in own:
-        if parts[0].startswith(("lora_magnitude_vector", "trainable_tokens")):
-            tensor.fill_(1)  # until `Follower.follow`
-        elif parts[0].startswith("lora_embedding"):
-            tensor.normal_()
-    for name in dict.fromkeys(parts[1] for parts, _ in own if parts[1:] and parts[1] in configs):
-        method = getattr(configs[name], "init_lora_weights", None)
-        if is_lora(layer) and str(method).lower() in ("true", "false", "gaussian", "eva"):
+def draw(layer: nn.Module, configs: Mapping[str, "PeftConfig"], seed: object = None) -> None:
+    """Runs peft's initialiser for each adapter of a tuner's layer. Tensors on the meta device are passed over.
+
+    Adapters are small, so each rank draws them whole, from a `seed` that all ranks have for this layer, and keeps its
+    share. That gives the same adapter at any degree, and suits initialisers that relate its two matrices.
+    """
+    own = {key: t for key, t in _tensors(layer).items() if not t.is_meta and not key.startswith("base_layer.")}
+    if not own:
+        return
+
+    def whole(key: str, tensor: Tensor) -> Tensor:
+        if key.startswith("base_layer."):
+            return on_meta(key, tensor)
+        return nn.Parameter(torch.ones(tensor.shape, device="cpu"), False)  # followers stay so until `Follower.follow`
+
+    twin = structural_copy(layer, whole)
+    seed = torch.randint(2**31, (), device="cpu").item() if seed is None else seed
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        for name in (name for name in configs if any(key.split(".")[1:2] == [name] for key in own)):
+            torch.default_generator.manual_seed(zlib.crc32(repr((seed, name)).encode()))
+            _initialise(twin, name, configs[name])
+    for key, drawn in _tensors(twin).items():
+        if key in own:
+            copy_share(own[key], drawn.detach().to(own[key].dtype))
+
+
+def _initialise(layer: nn.Module, name: str, config: "PeftConfig") -> None:
+    """Repeats the draws of peft's `update_layer`, on plain tensors."""
+    method = getattr(config, "init_lora_weights", None)
+    if is_lora(layer) and str(method).lower() in _AT_RANDOM:
+        for key, module in layer.named_modules():
+            if key in (f"lora_A.{name}", f"lora_B.{name}"):
+                module.reset_parameters()
+        for table in (layer.lora_embedding_A, layer.lora_embedding_B):
+            if name in table:
+                table[name].normal_()
+        if method in ("orthogonal", "nora") and name in layer.lora_A:
+            getattr(layer, f"{method}_init")(name)
+        else:
             layer.reset_lora_parameters(name, True if method == "eva" else method)
-        elif is_peft(layer, "IA3Layer"):
+    elif is_peft(layer, "IA3Layer"):
+        layer.get_parameter(f"ia3_l.{name}").normal_()
+        if vars(config)["init_ia3_weights"]:
             layer.reset_ia3_parameters(name)  # type: ignore[operator]
-        elif not is_peft(layer, "TrainableTokensLayer"):
-            kind = f"init_lora_weights={method!r}" if is_lora(layer) else f"a {type(configs[name]).__name__}"
-            raise CheckpointError(
-                f"the adapter {name!r} has {kind}, which cannot be initialised after it was built on the meta device\n"
-                "Initialise it on one device, save it, and add its folder to initial_weights."
-            )
+    elif not is_peft(layer, "TrainableTokensLayer"):
+        kind = f"init_lora_weights={method!r}" if is_lora(layer) else f"a {type(config).__name__}"
+        raise CheckpointError(
+            f"the adapter {name!r} has {kind}, which cannot be initialised after it was built on the meta device\n"
+            "Initialise it on one device, save it, and add its folder to initial_weights."
+        )
 
 
 class Follower(NamedTuple):

@@ -155,7 +155,7 @@ class LocalStyle(ParallelStyle):
 
 def base_of(module: nn.Module) -> nn.Module:
     """The layer inside peft's wrappers, or `module` itself."""
-    while (inner := module._modules.get("base_layer")) is not None:
+    while (inner := module._modules.get("base_layer", module._modules.get("token_adapter"))) is not None:
         module = inner
     return module
 

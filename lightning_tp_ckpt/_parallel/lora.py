@@ -6,18 +6,18 @@ matrices, the one that meets the cut dim is cut with it, and the other is replic
 
 import functools
 import re
-from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterable
+from typing import NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 from lightning_tp_ckpt._base.memory import identity
 from lightning_tp_ckpt._convert.peft_model import is_lora, is_peft
+from lightning_tp_ckpt._parallel import adapter_styles as styles
 from lightning_tp_ckpt._parallel.experts import WholeExperts, expert_count
-from lightning_tp_ckpt._parallel.layers import Columns, Rows, Vocabulary
+from lightning_tp_ckpt._parallel.layers import Columns, Heads, Rows, Vocabulary
 from lightning_tp_ckpt._parallel.local_style import Arguments, Keywords, LocalStyle, Split, base_of
 from lightning_tp_ckpt._sharding.layout import local, wrap
 
@@ -26,6 +26,28 @@ _COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)(?=\.|$)")
 # For a parameter of a LoRA layer, the dim that runs along the layer's outputs or inputs.
 _OUTPUT_DIMS = {"lora_B": 0, "lora_embedding_B": 0, "lora_magnitude_vector": 0}
 _INPUT_DIMS = {"lora_A": 1, "lora_embedding_A": 1}
+
+_EXPERTS = "peft.tuners.lora.layer.ParamWrapper"
+_LAYERS = {
+    "peft.tuners.lora.layer.Linear": "lora",
+    "peft.tuners.lora.layer.Embedding": "lora",
+    "peft.tuners.ia3.layer.Linear": "ia3",
+    "peft.tuners.trainable_tokens.layer.TrainableTokensLayer": "tokens",
+    "peft.utils.other.TrainableTokensWrapper": "tokens",
+}
+# For each kind of adapter, the styles that cut a layer's outputs, its inputs and its vocabulary.
+_STYLES: dict[str, tuple[type[Columns], type[Rows], type[Vocabulary]]] = {
+    "lora": (Columns, styles.LoraRows, styles.LoraVocabulary),
+    "ia3": (Columns, styles.ScaledRows, Vocabulary),
+    "tokens": (styles.TokenColumns, styles.TokenRows, styles.TokenVocabulary),
+}
+_REFUSED = {
+    "merge": "be merged in place. Call save_checkpoint with merge_adapters=True",
+    "merge_and_unload": "be merged in place. Call save_checkpoint with merge_adapters=True",
+    "unload": "be unloaded. Use disable_adapter() to run the base model",
+    "inject_adapter": "take another adapter. Add all adapters before the model is sharded",
+    "update_layer": "take another adapter. Add all adapters before the model is sharded",
+}
 
 
 def copies_in(module: nn.Module) -> list[nn.Module]:
@@ -47,8 +69,10 @@ class BasePaths:
                 )
                 outer = f"{path}.".lstrip(".")
                 self._prefixes.insert(0, (outer + inner, outer))
-            if is_peft(module, "PrefixEncoder"):
-                raise ValueError("tp_plan does not support peft's prefix tuning, which makes keys for all heads")
+            if is_peft(module, "PrefixEncoder", "CartridgeEncoder"):
+                raise ValueError(
+                    f"tp_plan does not support peft's prefix tuning: a {type(module).__name__} makes keys for all heads"
+                )
 
     def __call__(self, path: str) -> str:
         for wrapped, plain in self._prefixes:
@@ -74,31 +98,44 @@ def name_of(style: ParallelStyle, path: str) -> str:
 
 
 def layer_style(
-    wrapper: nn.Module, path: str, ratio: tuple[int, ...], whole: bool, columns: Columns | None
+    wrapper: nn.Module, path: str, ratio: tuple[int, ...], whole: bool, heads: Heads | None, *, columns: bool
 ) -> LocalStyle:
-    """`columns` is the base layer's style if that cuts the outputs. Otherwise its inputs or its vocabulary are cut."""
-    _require_lora(wrapper, path, "Linear", "Embedding")
+    """With `columns` the base layer's outputs are cut. Otherwise its inputs or its vocabulary are."""
     base = base_of(wrapper)
-    style: LocalStyle = columns or (_Vocabulary(base) if isinstance(base, nn.Embedding) else _Rows(base, ratio, whole))
-    style.splits = {f"base_layer.{name}": split for name, split in style.splits.items()}
+    kind = _kind_of(wrapper, path, *_LAYERS)
+    if kind == "tokens" and ratio:
+        raise ValueError(f"{path} has trainable tokens, which cannot be sharded with a packed style")
+    by_columns, by_rows, by_vocabulary = _STYLES[kind]
+    if columns:
+        style: LocalStyle = by_columns(base, ratio, whole, heads)
+    else:
+        style = by_vocabulary(base) if isinstance(base, nn.Embedding) else by_rows(base, ratio, whole)
+    inner = next(name for name, module in wrapper.named_modules() if module is base)
+    style.splits = {f"{inner}.{name}": split for name, split in style.splits.items()}
     dims = _OUTPUT_DIMS if columns else _INPUT_DIMS
+    if kind == "ia3" and wrapper.is_feedforward != columns:  # it scales the inputs if so, or else the outputs
+        dims = {"ia3_l": 0 if columns else 1}
     for name, _ in wrapper.named_parameters():
-        if (kind := name.partition(".")[0]) in dims:
-            style.splits[name] = Split(dims[kind], ratio)
+        if (table := name.partition(".")[0]) in dims:
+            style.splits[name] = Split(dims[table], ratio)
     return style
 
 
-def _require_lora(wrapper: nn.Module, path: str, *kinds: str) -> None:
-    variants = [type(variant).__name__ for variant in getattr(wrapper, "lora_variant", {}).values()]
+def _kind_of(wrapper: nn.Module, path: str, *allowed: str) -> str:
+    """Raises unless the wrapper's class is among the `allowed`, and it wraps no layer of another tuner."""
+    found = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
+    variants = [type(variant).__name__ for variant in vars(wrapper).get("lora_variant", {}).values()]
     others = [name for name in variants if not name.startswith("Dora")]
-    kind = type(wrapper)
-    nested = "ParamWrapper" not in kinds and wrapper._modules["base_layer"] is not base_of(wrapper)
-    if others or nested or kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in kinds:
-        found = others[0] if others else f"{kind.__module__}.{kind.__name__}"
+    inner = wrapper._modules.get("token_adapter", wrapper)._modules["base_layer"]  # type: ignore[union-attr]
+    if found in allowed and found != _EXPERTS and inner is not base_of(wrapper):
+        others.append(f"both {found} and {type(inner).__module__}.{type(inner).__name__}")
+    if others or found not in allowed:
         raise ValueError(
-            f"{path} is wrapped in {found}, which tp_plan cannot shard. It shards LoRA, rsLoRA and DoRA; "
-            "for anything else, leave the layer out of the plan or of the adapter's targets."
+            f"{path} is wrapped in {others[0] if others else found}, which tp_plan cannot shard. It shards LoRA, "
+            "rsLoRA, DoRA, IA3 and trainable tokens; for anything else, leave the layer out of the plan or of the "
+            "adapter's targets."
         )
+    return _LAYERS.get(found, "lora")
 
 
 def tied_adapters(layers: Collection[nn.Module], device_type: str) -> list[tuple[nn.Module, nn.Module, str]]:
@@ -134,58 +171,16 @@ def tie_again(embedding: nn.Module, head: nn.Module, name: str) -> None:
             layer.weight = nn.Parameter(alias, own.requires_grad)
 
 
-def guard(wrapper: nn.Module) -> None:
-    """Makes those of peft's methods that cannot work on a sharded layer say so."""
-    advice = {
-        "merge": "be merged in place. Call save_checkpoint with merge_adapters=True",
-        "update_layer": "take another adapter. Add all adapters before the model is sharded",
-    }
-    vars(wrapper).update({name: functools.partial(_refuse, text) for name, text in advice.items()})
+def guard(modules: Iterable[nn.Module]) -> None:
+    """Makes those of peft's methods that would break a sharded model say so, before they change it."""
+    for module in modules:
+        if is_peft(module, "BaseTunerLayer", "BaseTuner") and any(isinstance(p, DTensor) for p in module.parameters()):
+            refused = {name: advice for name, advice in _REFUSED.items() if hasattr(type(module), name)}
+            vars(module).update({name: functools.partial(_refuse, advice) for name, advice in refused.items()})
 
 
 def _refuse(advice: str, /, *_: object, **__: object) -> NoReturn:
-    raise ValueError(f"a LoRA layer that is sharded cannot {advice}.")
-
-
-class _SummedOutput(LocalStyle):
-    """For a LoRA layer of which each rank computes one term of the output."""
-
-    def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        arguments = super()._before(module, args, kwargs)
-        for layer in module.get_submodule("lora_B").children():
-            if layer.bias is not None:
-                self._count_once(layer, "bias")
-        for dora in module.get_submodule("lora_magnitude_vector").children():
-            self._swap(dora, "get_weight_norm", self._over_all_ranks(dora.get_weight_norm))  # type: ignore[arg-type]
-        return arguments
-
-    def _over_all_ranks(self, norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """DoRA divides by a norm along the dim that is cut here."""
-
-        def whole_norm(*args: Any, **kwargs: Any) -> Tensor:
-            own = norm(*args, **kwargs).detach()
-            return self._sum(own.float().square()).sqrt().to(own.dtype)
-
-        return whole_norm
-
-
-class _Rows(_SummedOutput, Rows):
-    def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        for dropout in module.get_submodule("lora_dropout").children():
-            if isinstance(dropout, nn.Dropout) and dropout.training:
-                self._swap(dropout, "forward", functools.partial(self._dropped, dropout.p, module.in_features))  # type: ignore[arg-type]
-        return super()._before(module, args, kwargs)
-
-    def _dropped(self, probability: float, width: int, inputs: Tensor) -> Tensor:
-        """Every rank draws the mask of one device and keeps its slice, so a run is the same at any degree."""
-        mask = nn.functional.dropout(inputs.new_ones(*inputs.shape[:-1], width), probability)
-        ratio = self.splits["base_layer.weight"].ratio or (1,)
-        parts = mask.split([width // sum(ratio) * share for share in ratio], -1)
-        return inputs * torch.cat([part.narrow(-1, *self._own_span(part.shape[-1])) for part in parts], -1)
-
-
-class _Vocabulary(_SummedOutput, Vocabulary):
-    pass
+    raise ValueError(f"a peft model that is sharded cannot {advice}.")
 
 
 class LoraExperts(WholeExperts):
@@ -200,7 +195,7 @@ class LoraExperts(WholeExperts):
             )
         prefix, adapters = "", {}
         while wrapper is not base:
-            _require_lora(wrapper, path, "ParamWrapper")
+            _kind_of(wrapper, path, _EXPERTS)
             for name, parameter in wrapper.named_parameters():
                 if name.startswith("lora_A."):  # (experts x rank, in)
                     adapters[prefix + name] = Split(0)

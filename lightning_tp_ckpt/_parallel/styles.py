@@ -15,7 +15,6 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from lightning_tp_ckpt._convert.peft_model import is_lora
 from lightning_tp_ckpt._parallel import experts, layers, lora
 from lightning_tp_ckpt._parallel.layers import Heads, is_linear, is_transposed
 from lightning_tp_ckpt._parallel.local_style import LocalStyle, Split, base_of
@@ -94,8 +93,6 @@ def style_for(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle |
 
 def apply_style(module: nn.Module, mesh: DeviceMesh, style: ParallelStyle) -> None:
     parallelize_module(module, mesh, style)
-    if is_lora(module):
-        lora.guard(module)
     if isinstance(style, ColwiseParallel | RowwiseParallel | LocalStyle):
         module.register_forward_hook(_allow_edits)
 
@@ -132,8 +129,7 @@ def _for_layer(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle 
     elif name.startswith("embedding") or not is_linear(base):
         return None
     if base is not module:
-        by_columns = layers.Columns(base, ratio, whole, choice.heads) if columns else None
-        return lora.layer_style(module, choice.path, ratio, whole, by_columns)
+        return lora.layer_style(module, choice.path, ratio, whole, choice.heads, columns=columns)
     if isinstance(module, nn.Embedding) and not columns:
         return layers.Vocabulary(module)
     plain = not (ratio or is_transposed(module) or choice.heads)

@@ -85,12 +85,14 @@ def apply_where_matched(root: nn.Module, mesh: DeviceMesh, plan: Plan, lenient: 
             raise ValueError(f"{choice.path} is sharded already; {advice}")
         if (style := styles.style_for(module, choice, degree)) is not None:
             resolved[module] = style
-    tied = lora.tied_adapters(paths, mesh.device_type) if has_adapters(root) else []
+    wrapped = list(root.modules()) if has_adapters(root) else []
+    tied = lora.tied_adapters(wrapped, mesh.device_type)
     with keeping_ties(root, mesh):
         for module, style in resolved.items():
             styles.apply_style(module, mesh, style)
     for embedding, head, adapter in tied:
         lora.tie_again(embedding, head, adapter)
+    lora.guard(wrapped)
     for module, name, size in corrections.sizes:
         setattr(module, name, size)
     if dist.get_rank() == 0 and degree > 1:
