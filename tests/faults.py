@@ -2,10 +2,12 @@
 
 import contextlib
 import datetime
+import functools
 import io
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -24,6 +26,7 @@ class Faults:
 
     def __init__(self):
         self.kind, self.left, self.struck = None, 0, False
+        self._lock = threading.Lock()  # several threads write
 
     @contextlib.contextmanager
     def at(self, kind, count):
@@ -35,9 +38,10 @@ class Faults:
 
     @contextlib.contextmanager
     def operation(self):
-        self.left -= 1
-        strikes = self.kind is not None and (self.left == -1 or (self.left < 0 and self.kind == "outage"))
-        self.struck |= strikes
+        with self._lock:
+            self.left -= 1
+            strikes = self.kind is not None and (self.left == -1 or (self.left < 0 and self.kind == "outage"))
+            self.struck |= strikes
         if strikes and self.kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if strikes and self.kind == "stall":
@@ -50,12 +54,29 @@ class Faults:
     def watch_disk(self, folder):
         """Counts operations on files under `folder` too. It cannot be undone, so call it in a forked process."""
 
-        def audit(event, arguments):
-            if self.kind is not None and event in _LOCAL_OPERATIONS and folder in str(arguments[:2]):
+        def count(_):
+            if self.kind is not None:
                 with self.operation():
                     pass
 
-        sys.addaudithook(audit)
+        before_disk_operations(folder, count)
+
+
+def before_disk_operations(folder, listener):
+    """For good, tells `listener` the name of each operation on a file under `folder`, on the thread that makes it."""
+
+    def audit(event, arguments):
+        if event in _LOCAL_OPERATIONS and folder in str(arguments[:2]):
+            listener(event)
+
+    def announce(name, function, descriptor, *arguments):
+        if os.readlink(f"/proc/self/fd/{descriptor}").startswith(folder):
+            listener(f"os.{name}")
+        return function(descriptor, *arguments)
+
+    sys.addaudithook(audit)
+    for name in ("pwritev", "fsync"):  # they raise no audit event
+        setattr(os, name, functools.partial(announce, name, getattr(os, name)))
 
 
 FAULTS = Faults()

@@ -1,5 +1,6 @@
 """No sequence of kills or storage faults loses the last good checkpoint."""
 
+import functools
 import itertools
 import logging
 import os
@@ -12,11 +13,12 @@ import fsspec
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from faults import FAULTS, Bucket, killed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 from models import SelfSharding, fit
-from ranks import alone, run
+from ranks import DIED, alone, run
 
 from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint, save_checkpoint
 from lightning_tp_ckpt._formats import commit
@@ -29,9 +31,9 @@ NAMES = {"torch": "last.ckpt", "safetensors": "a.safetensors", "huggingface": "e
 class Numbered(L.LightningModule):
     """Every value in its checkpoint is its number, so a mixture of two saves shows."""
 
-    def __init__(self, number=0):
+    def __init__(self, number=0, size=3):
         super().__init__()
-        self.a, self.b = (torch.nn.Parameter(torch.full((3,), float(number))) for _ in range(2))
+        self.a, self.b = (torch.nn.Parameter(torch.full((size,), float(number))) for _ in range(2))
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["epoch"] = int(self.a[0])
@@ -40,9 +42,12 @@ class Numbered(L.LightningModule):
 class Site:
     """A folder on one kind of storage. Make it in a forked process."""
 
+    size = 3
+    options = {}  # noqa: RUF012
+
     def __init__(self, storage, folder="run[1]"):
         logging.disable(logging.WARNING)
-        self.root = Path("site").absolute()
+        self.storage, self.root = storage, Path("site").absolute()
         self.root.mkdir()
         self.url = f"bucket://{folder}" if storage == "store" else f"{self.root}/{folder}"
         Bucket.root = str(self.root)
@@ -56,14 +61,16 @@ class Site:
 
     def save(self, format, name, number):
         if format == "sharded":
-            self.trainer.strategy.connect(Numbered(number))
+            self.trainer.strategy.connect(Numbered(number, self.size))
             self.trainer.save_checkpoint(f"{self.url}/{name}")
         else:
-            save_checkpoint(f"{self.url}/{name}", Numbered(number), format=format, epoch=number)
+            save_checkpoint(
+                f"{self.url}/{name}", Numbered(number, self.size), format=format, epoch=number, **self.options
+            )
 
     def load(self, name):
-        report = load_checkpoint(f"{self.url}/{name}", model := Numbered())
-        (number,) = set(torch.cat([model.a, model.b]).tolist())
+        report = load_checkpoint(f"{self.url}/{name}", model := Numbered(0, self.size))
+        (number,) = torch.cat([model.a, model.b]).unique().tolist()
         assert not name.endswith(".ckpt") or report.epoch == number
         return number
 
@@ -125,8 +132,38 @@ class Site:
             assert self.load(name) == 9 and not [file for file in self.files() if ".tmp" in file]
 
 
-def faults_twice(storage, formats, first_kinds, second_kinds, only_worst):
-    site, name, start = Site(storage), NAMES[formats[0]], {}
+class StripedSite(Site):
+    """Two ranks write each checkpoint, of three stripes, and the faults strike the rank `victim`."""
+
+    size = 300_000
+    options = {"write_from": "striped"}  # noqa: RUF012
+
+    def __init__(self, storage, victim):
+        super().__init__(storage)
+        self.victim = victim
+
+    def save(self, *arguments):
+        save = functools.partial(super().save, *arguments)
+        save() if dist.is_initialized() else run(2, lambda _: save())
+
+    def strike(self, kind, count, save):
+        """Every rank that lives must come back, and with the same words."""
+
+        def attempt(rank):
+            with FAULTS.at(kind if rank == self.victim else None, count):
+                try:
+                    save()
+                except CheckpointError as error:
+                    return True, str(error)
+                return FAULTS.struck, None
+
+        ends = run(2, attempt, may_die=[self.victim] if kind == "kill" else [])
+        (error,) = {end[1] for end in ends if end != DIED}
+        return ends[self.victim] == DIED or ends[self.victim][0], error
+
+
+def faults_twice(site, formats, first_kinds, second_kinds, only_worst=False):
+    name, start = NAMES[formats[0]], {}
     site.save(formats[0], name, 1)
     site.keep(start)
     states = site.sweep(formats[-1], name, 2, first_kinds, start)
@@ -134,24 +171,36 @@ def faults_twice(storage, formats, first_kinds, second_kinds, only_worst):
     if only_worst:  # those in which the backup is the only whole copy
         whole = re.compile(r"(/|%2F)last.ckpt(/|%2F).metadata")
         states = dict([(key, state) for key, state in states.items() if not any(map(whole.search, key))][-1:])
-        assert bool(states) == (storage != "disk")
+        assert bool(states) == (site.storage != "disk")
     site.check_next_save(formats[0], name, site.sweep(formats[0], name, 3, second_kinds, states))
 
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_fault_at_each_step_of_a_sharded_save_and_a_kill_in_the_next(storage):
-    alone(lambda: faults_twice(storage, ["sharded"], ["outage"], ["kill"], only_worst=True), deadline=400)
+    alone(lambda: faults_twice(Site(storage), ["sharded"], ["outage"], ["kill"], only_worst=True), deadline=400)
 
 
 @pytest.mark.parametrize(("storage", "format"), [("store", "torch"), ("store", "huggingface"), ("disk", "huggingface")])
 def test_a_fault_at_each_step_of_a_save(storage, format):
-    alone(lambda: faults_twice(storage, [format], ["late"], [], only_worst=False), deadline=400)
+    alone(lambda: faults_twice(Site(storage), [format], ["late"], []), deadline=400)
 
 
 @pytest.mark.parametrize("storage", ["no exchange", "store"])
 @pytest.mark.parametrize("formats", ["torch sharded", "sharded torch"])
 def test_a_fault_while_a_file_and_a_folder_replace_each_other(storage, formats):
-    alone(lambda: faults_twice(storage, formats.split(), ["fail", "outage"], [], only_worst=False), deadline=400)
+    alone(lambda: faults_twice(Site(storage), formats.split(), ["fail", "outage"], []), deadline=400)
+
+
+@pytest.mark.parametrize(("victim", "kinds"), [(0, "kill"), (1, "kill fail")])
+def test_a_fault_at_each_step_of_either_writer_of_a_striped_save(victim, kinds):
+    alone(lambda: faults_twice(StripedSite("disk", victim), ["torch"], kinds.split(), []), deadline=400)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("format", NAMES)
+def test_any_fault_at_each_step_of_either_writer_in_each_format(format, victim):
+    alone(lambda: faults_twice(StripedSite("disk", victim), [format], ["kill", "fail", "outage"], []), deadline=550)
 
 
 @pytest.mark.slow
@@ -160,7 +209,7 @@ def test_a_fault_while_a_file_and_a_folder_replace_each_other(storage, formats):
 @pytest.mark.parametrize("formats", [*NAMES, "torch sharded", "sharded torch"])
 def test_two_faults_at_any_two_steps(storage, formats):
     kinds = ["kill", "fail", "outage", "late"][: 4 if storage == "store" else 3]
-    alone(lambda: faults_twice(storage, formats.split(), kinds, ["kill", "fail"], only_worst=False), deadline=3500)
+    alone(lambda: faults_twice(Site(storage), formats.split(), kinds, ["kill", "fail"]), deadline=3500)
 
 
 @pytest.mark.parametrize("storage", ["disk", "store"])
