@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 import lightning as L
 import pytest
+import s3fs
 import torch
 import torch.distributed as dist
 from faults import FAULTS, Bucket, killed
@@ -19,6 +20,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 from models import SelfSharding, fit
 from ranks import DIED, alone, run
+from test_remote import s3, s3_endpoint  # noqa: F401
 
 from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint, save_checkpoint
 from lightning_tp_ckpt._formats import commit
@@ -37,6 +39,11 @@ class Numbered(L.LightningModule):
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["epoch"] = int(self.a[0])
+
+
+def may_hold(error, old, new):
+    """The checkpoints that a name may hold, if the error's last words are true."""
+    return [new] if not error or "is saved" in error else [old] if "unchanged" in error else [old, new]
 
 
 class Site:
@@ -116,7 +123,7 @@ class Site:
                 for count in itertools.count():
                     self.restore(state)
                     struck, error = self.strike(kind, count, lambda: self.save(format, name, number))
-                    allowed = [number] if not (struck and error) else [old] if "unchanged" in error else [old, number]
+                    allowed = may_hold(error if struck else None, old, number)
                     assert self.load(name) in allowed, (kind, count, error, self.files())
                     assert name != "last.ckpt" or self.find("last") == f"{self.url}/{name}", (kind, count)
                     self.keep(results)
@@ -201,6 +208,36 @@ def test_a_fault_at_each_step_of_either_writer_of_a_striped_save(victim, kinds):
 @pytest.mark.parametrize("format", NAMES)
 def test_any_fault_at_each_step_of_either_writer_in_each_format(format, victim):
     alone(lambda: faults_twice(StripedSite("disk", victim), [format], ["kill", "fail", "outage"], []), deadline=550)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_any_fault_at_each_request_of_either_writer_of_a_striped_upload(s3, victim):  # noqa: F811
+    url, _ = s3
+    request = s3fs.S3FileSystem.call_s3
+
+    def counted(*arguments, **options):
+        with FAULTS.operation():
+            return request(*arguments, **options)
+
+    def main():
+        s3fs.S3FileSystem.call_s3 = counted
+        site, numbers = StripedSite("s3", victim), itertools.count(1)
+        site.url, site.size = url, 1_500_000  # three parts
+        site.save("torch", "last.ckpt", old := 0)
+        for kind in ("kill", "fail", "late"):
+            for count in itertools.count():
+                save = functools.partial(site.save, "torch", "last.ckpt", new := next(numbers))
+                struck, error = site.strike(kind, count, save)
+                allowed, old = may_hold(error, old, new), alone(lambda: site.load("last.ckpt"))
+                assert old in allowed, (kind, count, error)
+                if not struck:
+                    assert count > 1
+                    break
+        if victim == 0:  # the only one that can abort an upload
+            s3fs.S3FileSystem().clear_multipart_uploads(url.removeprefix("s3://"))
+
+    alone(main, deadline=550)
 
 
 @pytest.mark.slow
