@@ -21,6 +21,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from models import SelfSharding, fit
 from ranks import DIED, alone, run
 from test_remote import s3, s3_endpoint  # noqa: F401
+from transformers import BertConfig, BertModel
 
 from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint, save_checkpoint
 from lightning_tp_ckpt._formats import commit
@@ -169,6 +170,27 @@ class StripedSite(Site):
         return ends[self.victim] == DIED or ends[self.victim][0], error
 
 
+class ExportSite(Site):
+    """Exports a transformers model whose config holds its number too."""
+
+    def model(self, number):
+        model = BertModel(
+            BertConfig(vocab_size=3, hidden_size=2, num_hidden_layers=0, num_attention_heads=1, number=number)
+        )
+        for parameter in model.parameters():
+            parameter.data.fill_(number)
+        return model
+
+    def save(self, format, name, number):
+        save_checkpoint(f"{self.url}/{name}", self.model(number), format=format)
+
+    def load(self, name):
+        load_checkpoint(f"{self.url}/{name}", ours := self.model(0))
+        theirs = BertModel.from_pretrained(f"{self.url}/{name}")
+        (number,) = {theirs.config.number} | {p.mean().item() for p in [*ours.parameters(), *theirs.parameters()]}
+        return number
+
+
 def faults_twice(site, formats, first_kinds, second_kinds, only_worst=False):
     name, start = NAMES[formats[0]], {}
     site.save(formats[0], name, 1)
@@ -196,6 +218,27 @@ def test_a_fault_at_each_step_of_a_save(storage, format):
 @pytest.mark.parametrize("formats", ["torch sharded", "sharded torch"])
 def test_a_fault_while_a_file_and_a_folder_replace_each_other(storage, formats):
     alone(lambda: faults_twice(Site(storage), formats.split(), ["fail", "outage"], []), deadline=400)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("kill", ""), pytest.param("kill fail outage", "kill", marks=pytest.mark.slow)]
+)
+def test_an_exports_config_and_weights_change_in_one_step(first, second):
+    def main():
+        site, start = ExportSite("disk"), {}
+        site.model(1).save_pretrained(folder := f"{site.url}/export")
+        site.keep(start)
+        states = site.sweep("huggingface", "export", 2, first.split(), start)
+        for state in (site.sweep("huggingface", "export", 3, second.split(), states) or states).values():
+            site.restore(state)
+            site.save("huggingface", "export", 9)
+            assert site.load("export") == 9 and len(os.listdir(folder)) == 3
+            assert "transformers_weights" not in Path(folder, "config.json").read_text()
+            site.restore(state)
+            save_checkpoint(folder, Numbered(7))  # without a config of its own
+            assert Site.load(site, "export") == 7
+
+    alone(main, deadline=550)
 
 
 @pytest.mark.parametrize(("victim", "kinds"), [(0, "kill"), (1, "kill fail")])

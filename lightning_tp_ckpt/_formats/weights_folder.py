@@ -13,6 +13,7 @@ from lightning_tp_ckpt._formats.safetensors_file import parse_json
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 INDEX_SUFFIX = ".index.json"
+WEIGHTS_FIELD = "transformers_weights"  # in a config: the file that `from_pretrained` takes before any other
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 # The order in which `from_pretrained` looks.
@@ -35,7 +36,8 @@ def index(folder: Candidate) -> Opened:
     config = folder.read_member(CONFIG) if CONFIG in names else None
     quantization_in(config)  # refuses what cannot be undone
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and not name.startswith(("flax_", "tf_", "."))]
-    chosen = folder.chosen or next((name for name in _STANDARD_NAMES if name in names), None)
+    preferred = [config_fields(config).get(WEIGHTS_FIELD), *_STANDARD_NAMES]
+    chosen = folder.chosen or next((name for name in preferred if isinstance(name, str) and name in names), None)
     if chosen is None and (adapter := next((name for name in _ADAPTER_NAMES if name in names), None)):
         settings = folder.read_member(ADAPTER_CONFIG) if ADAPTER_CONFIG in names else None
         if settings is not None:
@@ -50,6 +52,14 @@ def index(folder: Candidate) -> Opened:
         _indexed(folder, chosen) if chosen.endswith(INDEX_SUFFIX) else require_weights(folder.index_member(chosen))
     )
     return Opened("huggingface", weights, config, migrates=False)
+
+
+def config_fields(config: bytes | None) -> dict[str, Any]:
+    """Empty if there is no config, or it is not a JSON object."""
+    try:
+        return parse_json(config or b"{}", CONFIG)
+    except CheckpointError:
+        return {}
 
 
 def _indexed(folder: Candidate, index: str) -> dict[str, Any]:

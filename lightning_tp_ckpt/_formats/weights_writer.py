@@ -18,14 +18,20 @@ from lightning_tp_ckpt._formats import filesystems as fs
 from lightning_tp_ckpt._formats.dcp_metadata import METADATA
 from lightning_tp_ckpt._formats.outputs import Output
 from lightning_tp_ckpt._formats.targets import open_output, open_path, resolve_target
+from lightning_tp_ckpt._formats.weights_folder import (
+    CONFIG,
+    INDEX_SUFFIX,
+    WEIGHT_SUFFIXES,
+    WEIGHTS_FIELD,
+    config_fields,
+)
 from lightning_tp_ckpt._formats.writer import FileLayout, SaveRequest, WriteItem, Writer
 
-_CONFIG = "config.json"
 _ADAPTER = "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"  # readers prefer it to an index
-_SHARD = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
+# The files that a later export removes: shards, and the index that a config named for a while.
+_OUR_NAMES = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors|model-[0-9a-f]{8}\.safetensors\.index\.json")
 
 
 class SafetensorsWriter(Writer):
@@ -70,10 +76,15 @@ def _within_limits(index: bytes, count: int) -> bytes:
     return index
 
 
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode()
+
+
 class FolderWriter(SafetensorsWriter):
     """A Hugging Face folder, whose other files stay.
 
-    New shards never take the names of old ones, so replacing the index switches the weights in one step.
+    New shards never take the names of old ones, so replacing the index switches the weights in one step. If the
+    config changes too, a config that names a second copy of the new index switches both; the usual two then follow.
     """
 
     def _shards(self, items: list[WriteItem]) -> list[list[WriteItem]]:
@@ -101,10 +112,10 @@ class FolderWriter(SafetensorsWriter):
             self._earlier.update(f"{inner}/{name}" for name in fs.listing(filesystem, f"{folder}/{inner}"))
         for name in self._earlier:
             target = commit.target_of(name)
-            if target and (_SHARD.fullmatch(target) or target in (_CONFIG, _INDEX, _ADAPTER, *given, *defaults)):
+            if target and (_OUR_NAMES.fullmatch(target) or target in (CONFIG, _INDEX, _ADAPTER, *given, *defaults)):
                 fs.remove(filesystem, f"{folder}/{name}")
         self._replaced = {
-            name: fs.read_small(filesystem, f"{folder}/{name}") for name in given if name in self._earlier
+            name: fs.read_small(filesystem, f"{folder}/{name}") for name in {*given, CONFIG} if name in self._earlier
         }
         self._small = {name: data for name, data in defaults.items() if name not in self._earlier}
         self._small |= {name: data for name, data in given.items() if data != self._replaced.get(name)}
@@ -133,27 +144,48 @@ class FolderWriter(SafetensorsWriter):
         return output
 
     def finish(self) -> None:
-        for name in sorted(self._small, key=lambda name: name == _CONFIG):
-            self._write_small(name, self._small[name])
-        self._write_index()
-
-    def _write_index(self) -> None:
         shards = zip(self._names, self.layouts, strict=True)
         places = {self._keys[item]: name for name, layout in shards for item in layout.items}
-        index = {"metadata": {"total_size": sum(item.nbytes for item in self._keys)}, "weight_map": places}
-        self._write_small(_INDEX, _within_limits(json.dumps(index, indent=2).encode(), len(places)))
+        sizes = {"total_size": sum(item.nbytes for item in self._keys)}
+        index = _within_limits(_as_json({"metadata": sizes, "weight_map": places}), len(places))
+        fields = config_fields(self._small.get(CONFIG, self._replaced.get(CONFIG)))
+        if fields.pop(WEIGHTS_FIELD, None) is not None:  # it would hide the new weights
+            self._small[CONFIG] = _as_json(fields)
+        config = {CONFIG: self._small.pop(CONFIG)} if CONFIG in self._small else {}
+        switch = config | {_INDEX: index}
+        self._after_switch: dict[str, bytes] = {}
+        if config and fields and self._had_weights():
+            copy = f"model-{secrets.token_hex(4)}.safetensors.index.json"
+            switch = {copy: index, CONFIG: _as_json(fields | {WEIGHTS_FIELD: copy})}
+            self._after_switch = {_INDEX: index} | config
+        for name, data in (self._small | switch).items():
+            self._write_small(name, data)
+
+    def _had_weights(self) -> bool:
+        return any(name.endswith((*WEIGHT_SUFFIXES, INDEX_SUFFIX)) for name in self._earlier)
 
     def commit(self) -> None:
         names = list(self._files)
-        if not any(name.endswith(_WEIGHT_SUFFIXES) for name in self._earlier):
+        if not self._had_weights():
             # Some shards without an index would load as if they were all. An index without its shards is an error.
-            names.sort(key=lambda name: name not in (_CONFIG, _INDEX))
+            names.sort(key=lambda name: name not in (CONFIG, _INDEX))
         self._commit_in_order(names)
+        try:
+            self._settle()
+        except commit.NotReplaced as error:  # that is true of one file, but no longer of the folder
+            raise CheckpointError(explain(error)) from error
+        with commit.tidying(self._folder):
+            for name in filter(_OUR_NAMES.fullmatch, self._earlier.union(names).difference(self._names)):
+                fs.remove(self._filesystem, f"{self._folder}/{name}")
+
+    def _settle(self) -> None:
+        """Leads readers to the new weights by the usual names. The config goes on naming them until that is so."""
+        if self._after_switch:
+            self._write_small(_INDEX, self._after_switch[_INDEX]).commit()
         if _SINGLE in self._earlier:
             fs.remove(self._filesystem, f"{self._folder}/{_SINGLE}")
-        with commit.tidying(self._folder):
-            for name in filter(_SHARD.fullmatch, self._earlier):
-                fs.remove(self._filesystem, f"{self._folder}/{name}")
+        if self._after_switch:
+            self._write_small(CONFIG, self._after_switch[CONFIG]).commit()
 
     def _commit_in_order(self, names: list[str]) -> None:
         """The last of them switches the weights."""
@@ -187,8 +219,9 @@ class AdapterWriter(FolderWriter):
     def _shard_names(self) -> list[str]:
         return [_ADAPTER]
 
-    def _write_index(self) -> None:
-        pass
+    def finish(self) -> None:
+        for name, data in self._small.items():
+            self._write_small(name, data)
 
     def commit(self) -> None:
         self._commit_in_order(sorted(self._files, key=lambda name: name == _ADAPTER))
