@@ -20,7 +20,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt import TensorParallelFabricStrategy
+from lightning_tp_ckpt import TensorParallelFabricStrategy, apply_tp_plan, load_checkpoint
 
 
 def with_fsdp(model, mesh):
@@ -277,14 +277,28 @@ def test_a_model_built_on_meta_gets_its_weights_and_rotary_tables():
             assert head.weight.isfinite().all() and isinstance(model.model.layers[0].mlp.up_proj.weight, DTensor)
             return whole(model(tokens()[0]).logits)
 
+        def by_the_stock_strategy():
+            stock = ModelParallelStrategy(lambda model, mesh: apply_tp_plan(model, mesh, "auto"))
+            (fabric := L.Fabric(accelerator="cpu", devices=2, strategy=stock)).launch()
+            with fabric.init_module(empty_init=True):
+                model = transformers.LlamaForCausalLM(config)
+            load_checkpoint("llama", model := fabric.setup(model))
+            result, rotary = whole(model(tokens()[0]).logits), model.model.rotary_emb
+            rotary.inv_freq = by_hand = rotary.inv_freq / 4
+            load_checkpoint("llama", model)
+            assert rotary.inv_freq is by_hand and torch.equal(by_hand, truth.model.rotary_emb.inv_freq / 4)
+            return result
+
         return [
+            by_the_stock_strategy(),
+            logits(lambda fabric, model: load_checkpoint("llama", model)),
             logits(lambda fabric, model: fabric.load_raw("llama", model)),
             logits(lambda fabric, model: fabric.load("all.pt", {"lm": model}), parallelize_fn=with_fsdp),
             logits(lambda *_: None, initial_weights="llama"),
             logits(lambda fabric, model: fabric.load("part.pt", {"lm": model}), initial_weights=["llama"]),
         ]
 
-    assert_alike(run(2, main), [[truth(tokens()[0]).logits.detach()] * 4] * 2)
+    assert_alike(run(2, main), [[truth(tokens()[0]).logits.detach()] * 6] * 2)
 
 
 def test_a_meta_tensor_without_an_initialiser_waits_for_a_load():

@@ -72,6 +72,7 @@ IMPORTABLE = {
     "torch:_foreach_add_": "",
     "torch:_foreach_lerp_": "",
     "torch:Tensor._base": "",
+    "torch:Tensor._version": "",
     "lightning.fabric.wrappers:_unwrap_objects": "collection",
     "lightning.pytorch.loops:_Loop.on_iteration_done": "self",
     "lightning.pytorch.core.optimizer:LightningOptimizer": "optimizer",
@@ -101,6 +102,7 @@ ATTRIBUTES = {
     "strategy": "_checkpoint_io _timeout _launcher _device_mesh _data_parallel_size _tensor_parallel_size",
     "module": """
         _trainer _device_mesh _example_input_array _parameters _buffers _modules _forward_hooks
+        _non_persistent_buffers_set
         _current_fx_name _forward_pre_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks""",
     "state_dict": "_metadata",
     "optimizer": "_optimizer _optimizer._optimizer_load_state_dict_pre_hooks",
@@ -110,7 +112,8 @@ ATTRIBUTES = {
     "storage": "_untyped_storage._cdata",
     "group": "_device_types _get_backend",
     "backend": "options._timeout",
-    "transformers": "_tp_plan _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected",
+    "transformers": """
+        _tp_plan _init_weights _is_hf_initialized _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected""",
 }
 
 

@@ -19,6 +19,7 @@ from lightning_tp_ckpt._checkpoint.load_session import LoadSession, WeightFiles
 from lightning_tp_ckpt._checkpoint.naming import Preprocess
 from lightning_tp_ckpt._checkpoint.optimizer_order import reordered
 from lightning_tp_ckpt._formats.files import Location, label
+from lightning_tp_ckpt._parallel.meta import refill_emptied
 from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizer
 
 
@@ -66,6 +67,7 @@ def load_checkpoint(
 
     def load() -> int | None:
         tree = session.open(file)  # type: ignore[arg-type]
+        refill_emptied(model)
         session.record_weights(session.begin_weights(model), files, strict, training=optimizer is not None)
         is_root = session.control.rank == 0
         epoch, schedule = session.publish(_progress(tree, lr_scheduler is not None) if is_root else None)

@@ -27,6 +27,7 @@ _UNSET_BYTE = 0xA5
 # The model's attribute for the names of the tensors that have memory and no values. They are kept until filled, so
 # that an attempt that fails does not leave garbage looking like weights to the next.
 _BLANK = "_tp_ckpt_blank"
+_INITIALISED = "_is_hf_initialized"
 
 
 def _is_meta(tensor: Tensor) -> bool:
@@ -119,6 +120,25 @@ def still_blank(model: nn.Module) -> list[str]:
     return unset
 
 
+@torch.no_grad()
+def refill_emptied(model: nn.Module) -> None:
+    """Computes transformers' buffers that no checkpoint holds, such as rotary tables, if `to_empty` left them garbage.
+
+    Lightning's own strategies call that on a model built on the meta device. transformers marks each module that it
+    has initialised, and on that device it initialises none.
+    """
+    for owner in reversed([module for module in model.modules() if huggingface.is_model(module)]):  # inner ones first
+        for module in owner.modules():
+            if vars(module).get(_INITIALISED) or not type(module).__module__.startswith("transformers"):
+                continue
+            buffers = ((name, module._buffers.get(name)) for name in module._non_persistent_buffers_set)
+            real = {name: t for name, t in buffers if t is not None and not (t.is_meta or t.is_inference())}
+            if unwritten := {name: t for name, t in real.items() if not t._version}:
+                with _only(module, unwritten):
+                    owner._init_weights(module)  # type: ignore[operator]
+                vars(module)[_INITIALISED] = True
+
+
 def no_values(names: list[str]) -> CheckpointError:
     return CheckpointError(
         f"these tensors were built on the meta device, and nothing gives them values: {format_list(names)}\n"
@@ -167,6 +187,8 @@ def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor]) -> None:
             reset(module)
         if owner is not None and (reset is None or reset.__module__.startswith(("torch.", "transformers."))):
             owner._init_weights(module)
+            if module._non_persistent_buffers_set:  # for `refill_emptied`
+                vars(module)[_INITIALISED] = True
 
     with _only(model, tensors), _padding_rows_apart(model), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "DTensor random operators")
