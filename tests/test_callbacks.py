@@ -55,7 +55,7 @@ class StopAfter(L.Callback):
 CALLBACKS = {
     "swa": lambda: c.StochasticWeightAveraging(0.02, swa_epoch_start=1, annealing_epochs=2),
     "finetuning": lambda: c.BackboneFinetuning(1, backbone_initial_lr=0.002),
-    "averaging": c.WeightAveraging,
+    "averaging": lambda: c.WeightAveraging(multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.7)),
 }
 
 

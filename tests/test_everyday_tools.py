@@ -25,17 +25,27 @@ class Clipping(Zoo):
         self.norms.append({name: float(norm) for name, norm in grad_norm(self, 2).items()})
 
     def on_after_backward(self):
-        self.note_norms()
+        if self.global_step == 0:
+            self.note_norms()
+
+    def clip_by_torch(self, index):
+        if index:
+            nn.utils.clip_grad_value_(self.parameters(), 0.01)
+        else:
+            self.norms.append(nn.utils.clip_grad_norm_(self.parameters(), 0.2))
 
     def training_step(self, batch, index):
         self.zero_grad()
         self.manual_backward(self.loss(batch))
-        if self.current_epoch:
+        if self.current_epoch == 2:
+            self.clip_by_torch(index)
+        elif self.current_epoch:
             clip = clip_grad_norm_ if dist.is_initialized() else nn.utils.clip_grad_norm_
             self.norms.append(clip(self.parameters(), 0.2, (2, 1)[index]))
         else:
             self.clip_gradients(self.optimizers(), *((0.2, "norm"), (0.01, "value"))[index])
-        self.note_norms()
+        if self.global_step == 2:
+            self.note_norms()
         self.optimizers().step()
 
 
@@ -43,7 +53,7 @@ def test_manual_clipping_and_grad_norm_on_every_kind_of_shard():
     def train(_):
         model = Clipping("SGD", fsdp=True)
         model.norms = []
-        fit(model, {"data_parallel_size": 2}, max_epochs=2)
+        fit(model, {"data_parallel_size": 2}, max_epochs=3)
         return model.norms, {name: gather_whole(weight) for name, weight in model.state_dict().items()}
 
     torch.testing.assert_close(run(4, train), [train(None)] * 4, atol=1e-5, rtol=1e-5)

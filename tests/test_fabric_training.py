@@ -84,7 +84,14 @@ def with_closure(fabric):
 def test_training_loops_equal_one_device(parallelize_fn):
     def script(_=None):
         fabric = launch(parallelize_fn=parallelize_fn, **TWO_BY_TWO)
-        return {loop.__name__: loop(fabric) for loop in (accumulating, plain_backward, two_models, with_closure)}
+        loops = accumulating, plain_backward, two_models, with_closure
+        results = {loop.__name__: loop(fabric) for loop in loops}
+        if parallelize_fn and dist.is_initialized():
+            model, optimizer = fabric.setup(model := Net(), sgd(model.parameters()))
+            with fabric.no_backward_sync(model):
+                fabric.backward(loss_of(fabric, model, tokens()[0]))
+            assert "FSDP2 has not reduced" in failure(optimizer.step, kind=RuntimeError)
+        return results
 
     truth = alone(script)
     for result in run(4, script):
@@ -127,6 +134,24 @@ def test_replicas():
     first, second = run(2, main)
     assert first["1.running_mean"].any()
     assert_alike(second, first, 0)
+
+
+def test_a_copy_can_be_set_up_and_an_optimizer_need_not_be():
+    def script(_=None):
+        fabric = launch()
+        model = fabric.setup(Net())
+        twin = fabric.setup(copy.deepcopy(model.module))
+        train(fabric, twin, optimizer := torch.optim.Adafactor(twin.parameters()))
+        fabric.backward(loss_of(fabric, twin, tokens()[0]))
+        for rank in range(2):  # the ranks' maximum may keep either operand
+            (gradient := twin.head.weight.grad).zero_()
+            if fabric.global_rank == rank:
+                (gradient.to_local() if dist.is_initialized() else gradient)[0, 0] = math.nan
+            options = {"max_norm": math.inf, "norm_type": math.inf, "error_if_nonfinite": False}
+            assert fabric.clip_gradients(twin, optimizer, **options).isnan() or not dist.is_initialized()
+        return weights(model), weights(twin)
+
+    assert_alike(run(2, script), [alone(script)] * 2)
 
 
 def test_a_compiled_model_in_mixed_precision():

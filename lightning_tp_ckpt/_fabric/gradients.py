@@ -33,13 +33,14 @@ class _ModelGradients:
     Attributes:
         changed: Whether a gradient has arrived since the last average.
         blocked: Whether the model is inside `no_backward_sync`.
+        was_blocked: Whether it was there during the last `fabric.backward`.
     """
 
     def __init__(
         self, model: nn.Module, holders: Holders, groups: Groups, low_precision: bool, on_change: Callable[[], None]
     ) -> None:
         self.model, self._on_change = model, on_change
-        self.changed = self.blocked = False
+        self.changed = self.blocked = self.was_blocked = False
         self.averager = GradientAverager(model, holders, groups.host, groups.gradients, self._arrived)
         self.check = GradientCheck(model, holders, groups.host, low_precision)
         self.sync_buffers = BufferSync(model, holders, groups.host)
@@ -65,6 +66,15 @@ class _ModelGradients:
     def among(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         own = set(map(id, self.parameters())).union(self._under_fsdp)
         return [parameter for parameter in parameters if id(parameter) in own]
+
+    def require_reduced(self, parameters: Sequence[Tensor]) -> None:
+        """FSDP2 hands over gradients only in a backward pass that may communicate. A step would skip its parameters."""
+        wrapped = [p for p in parameters if id(p) in self._under_fsdp and p.requires_grad] if self.was_blocked else []
+        if wrapped and all(parameter.grad is None for parameter in wrapped):
+            raise RuntimeError(
+                "FSDP2 has not reduced the gradients, since every backward pass ran inside no_backward_sync. "
+                "Run the last one before the step outside it."
+            )
 
     def _arrived(self) -> None:
         self.changed = True
@@ -108,10 +118,12 @@ class Gradients(_BackwardSyncControl):
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """Surrounds a backward pass. Only the largest model's buckets start during it, so that all keep one order."""
+        models = dict(self._models)
+        for own in models.values():
+            own.was_blocked = own.blocked
         if DATA not in self._groups.host.along:
             yield
             return
-        models = dict(self._models)
         for own in models.values():
             own.averager.watch(own.parameters())  # some may have been unfrozen
         early = models.get(self._largest[1]) if self._may_overlap else None
@@ -215,6 +227,7 @@ class Gradients(_BackwardSyncControl):
         """Gives the parameters their final gradients, and returns them by model."""
         by_model, others = self._by_model(parameters)
         for own, held in by_model:
+            own.require_reduced(held)
             own.averager.complete(held)
         self._others.complete(others)
         return by_model

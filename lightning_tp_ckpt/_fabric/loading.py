@@ -40,7 +40,7 @@ from lightning_tp_ckpt._parallel import meta
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
 
 State = dict[str, Any]
-_Objects = dict[Path, _Stateful]
+_Objects = dict[Path, _Stateful[Any]]
 
 _LARGE_REMAINDER = 2**30
 

@@ -31,6 +31,7 @@ _Places = dict[str, tuple[nn.Module, str, Tensor]]
 """By a parameter's plain name: its module, its name there, and itself."""
 
 _ORIGINAL_KEYS = "_tp_ckpt_original_keys"
+_SHARDED = "_tp_ckpt_sharded"
 _SUCCESSOR = "_tp_ckpt_successor"
 
 
@@ -57,14 +58,17 @@ class Sharder:
         common: set[str] = set()
         with on_all_ranks(mesh, timeout), startup.noting_kept_buffers(original, common):
             places, keys = _places(original), _keys(original)
-            self._apply_plan(original)
-            module = original if self._parallelize is None else self._apply_function(original, self._parallelize)
+            module = original
+            if _SHARDED not in vars(original):  # else it is a copy of a model that was set up
+                self._apply_plan(original)
+                module = original if self._parallelize is None else self._apply_function(original, self._parallelize)
             startup.refuse_fsdp1(module)
             model = _unwrap_compiled(module)[0]
             self._refuse_broken_ties(places, model)
         with _seed_moved_by(self._count):
             holders = startup.make_ready(model, mesh, host, self._device, timeout, load(model), common, lenient=True)
         self._earlier[self._count], self._count = model, self._count + 1
+        vars(original)[_SHARDED] = vars(model)[_SHARDED] = True
         _note_successors(places, model)
         if renamed := {key: keys.get(name, name) for name, key in _keys(model).items() if keys.get(name, name) != key}:
             vars(model)[_ORIGINAL_KEYS] = renamed

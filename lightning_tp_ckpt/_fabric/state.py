@@ -21,14 +21,14 @@ Owners = Callable[[Optimizer], list[nn.Module]]
 ABSENT = object()
 
 
-def stateful_objects(state: Mapping[str, object]) -> dict[Path, _Stateful]:
+def stateful_objects(state: Mapping[str, object]) -> dict[Path, _Stateful[Any]]:
     """What a load fills in place, by the keys that lead to it. It replaces all other values.
 
     Fabric looks only at the top level. Further down, a replacement would not be sharded, so models and what is tied to
     their parameters count there too.
     """
 
-    def nested(node: object, path: Path) -> Iterator[tuple[Path, _Stateful]]:
+    def nested(node: object, path: Path) -> Iterator[tuple[Path, _Stateful[Any]]]:
         if isinstance(node, nn.Module | Optimizer | LRScheduler) or (len(path) == 1 and isinstance(node, _Stateful)):
             yield path, node
         elif isinstance(node, Mapping | list | tuple) and len(path) < MAX_DEPTH:
@@ -52,7 +52,7 @@ def with_entry(node: Any, path: Path, value: object) -> Any:
     """A copy of the containers along `path`, with `value` at its end."""
     if not path:
         return value
-    changed = list(node) if isinstance(node, tuple) else copy.copy(node)
+    changed: Any = list(node) if isinstance(node, tuple) else copy.copy(node)
     changed[path[0]] = with_entry(node[path[0]], path[1:], value)
     return getattr(node, "_make", tuple)(changed) if isinstance(node, tuple) else changed
 

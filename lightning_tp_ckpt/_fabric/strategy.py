@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Literal, Self, cast
 
-import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
@@ -23,25 +22,23 @@ from typing_extensions import override
 from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, ReadFrom, WriteFrom, as_duration
-from lightning_tp_ckpt._checkpoint.arguments import as_locations, check_preprocess
+from lightning_tp_ckpt._checkpoint.arguments import as_locations
 from lightning_tp_ckpt._checkpoint.load_session import WeightFiles
-from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
+from lightning_tp_ckpt._comm.connect import connect_side_groups
 from lightning_tp_ckpt._fabric import data, saving, whole_tensors
 from lightning_tp_ckpt._fabric.gradients import Gradients
 from lightning_tp_ckpt._fabric.loading import Loader
 from lightning_tp_ckpt._fabric.sharding import Parallelize, Sharder, follow_parameters, original_state_dict
 from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._lightning import private
+from lightning_tp_ckpt._lightning import common
 from lightning_tp_ckpt._lightning.metrics import whole
-from lightning_tp_ckpt._lightning.steps import Groups, timeout_in_force
+from lightning_tp_ckpt._lightning.steps import Groups
 from lightning_tp_ckpt._parallel import dropout
-from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, axis_sizes, build_mesh, check_sizes
-from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizer
-from lightning_tp_ckpt._parallel.pretrained import adapt_save_pretrained
-from lightning_tp_ckpt._parallel.tp_plan import check_plan
+from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, axis_sizes, build_mesh
+from lightning_tp_ckpt._parallel.optimizer_steps import adapt_optimizer, adapt_optimizers_of
 
 
-class TensorParallelFabricStrategy(ModelParallelStrategy):
+class TensorParallelFabricStrategy(common.RefusesPrecision, ModelParallelStrategy):
     """Tensor and data parallelism for Fabric, with the checkpoints of one device. Rank 0 alone needs the file.
 
     Args:
@@ -93,10 +90,7 @@ class TensorParallelFabricStrategy(ModelParallelStrategy):
     ) -> None:
         if parallelize_fn is not None and not callable(parallelize_fn):
             raise ValueError(f"parallelize_fn must be callable, not {parallelize_fn!r}; a plan goes in tp_plan")
-        check_sizes(data_parallel_size, tensor_parallel_size)
-        check_preprocess(preprocess_fn)
-        if tp_plan is not None:
-            check_plan(tp_plan)
+        common.check_arguments(data_parallel_size, tensor_parallel_size, tp_plan, preprocess_fn)
         if save_distributed_checkpoint:
             raise ValueError(
                 f"{type(self).__name__} saves one file, so save_distributed_checkpoint must be False. "
@@ -120,25 +114,13 @@ class TensorParallelFabricStrategy(ModelParallelStrategy):
 
     # Setting up
 
-    @property
-    @override
-    def parallel_devices(self) -> list[torch.device] | None:
-        if not self._parallel_devices:
-            private.refuse_precision(self)
-        return self._parallel_devices
-
-    @parallel_devices.setter
-    def parallel_devices(self, devices: list[torch.device] | None) -> None:
-        self._parallel_devices = devices
-
     def _axis_sizes(self) -> dict[str, int]:
         return axis_sizes(1, *self._sizes, self.world_size, self.num_processes)
 
     @override
     def _configure_launcher(self) -> None:
         self._axis_sizes()  # fails before any process is started
-        if getattr(self.precision, "scaler", None) is not None:
-            raise ValueError('a gradient scaler is not supported; use precision="bf16-mixed"')
+        common.refuse_scaler(self.precision)
         super()._configure_launcher()
 
     @override
@@ -147,7 +129,7 @@ class TensorParallelFabricStrategy(ModelParallelStrategy):
         self._setup_distributed()
         if self._groups is not None:  # launched again
             return
-        sizes, timeout = self._axis_sizes(), timeout_in_force(self._timeout)
+        sizes, timeout = self._axis_sizes(), common.timeout_in_force(self._timeout)
         connect_side_groups(background=False, timeout=timeout)
         self._device_mesh = mesh = build_mesh(self.root_device.type, sizes, timeout)
         self._data_parallel_size, self._tensor_parallel_size = sizes[DATA], sizes[TENSOR]
@@ -169,10 +151,10 @@ class TensorParallelFabricStrategy(ModelParallelStrategy):
         mesh = self._launched().mesh
         module, holders = self._sharder.shard(module, functools.partial(self._loader.initial, device=self.root_device))
         model = _unwrap_compiled(module)[0]  # as Fabric hands it to the other hooks
-        connect_peers(dict([*model.named_parameters(), *model.named_buffers()]), self._options, self.node_rank)
+        common.prepare_for_saving(model, mesh, self._options, self.node_rank)
         self._gradients.add(model, holders)
         whole_tensors.accept_in_model(model)
-        adapt_save_pretrained(model, mesh)
+        adapt_optimizers_of(model)  # one device also runs those that are never set up
         return module
 
     @override
@@ -236,8 +218,7 @@ class TensorParallelFabricStrategy(ModelParallelStrategy):
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         self._launched()
-        if storage_options is not None:
-            raise ValueError("storage_options is not supported; configure fsspec (fsspec.config.conf) for URLs instead")
+        common.refuse_storage_options(storage_options)
         convert = functools.partial(self._convert_stateful_objects_in_state, filter=filter or {})
         saving.save(path, data.unwrapped(state), convert, self._gradients.owners, self._options, self.node_rank)
 

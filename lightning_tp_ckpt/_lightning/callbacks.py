@@ -14,10 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_tp_ckpt._base.names import named_tensors, parameter_names, unwrapped
+from lightning_tp_ckpt._base.names import all_modules, named_tensors, parameter_names, unwrapped
 from lightning_tp_ckpt._lightning import patches, private
 from lightning_tp_ckpt._parallel.mesh import PIPELINE, group_of
 from lightning_tp_ckpt._sharding.arithmetic import equal
+from lightning_tp_ckpt._sharding.dispatch import MixedLists
 from lightning_tp_ckpt._sharding.layout import allocate_like, local
 
 Hook = Callable[..., None]
@@ -48,6 +49,8 @@ def watch(trainer: pl.Trainer, mesh: DeviceMesh, stack: contextlib.ExitStack) ->
             wrappers["on_validation_epoch_end"] = _after_resharding
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
             wrappers["setup"] = functools.partial(_copying_fsdp, isinstance(callback, WeightAveraging))
+        if isinstance(callback, WeightAveraging):
+            wrappers["on_fit_start"] = functools.partial(_after, functools.partial(_adapt_updates, callback, stack))
         if isinstance(callback, StochasticWeightAveraging):
             shard = functools.cache(functools.partial(_shard_average, callback, module))
             wrappers |= dict.fromkeys(("load_state_dict", "on_fit_start"), functools.partial(_after, shard))
@@ -64,8 +67,8 @@ def _after(first: Callable[[], None], hook: Hook, *args: object) -> None:
     hook(*args)
 
 
-def _fsdp_modules(model: nn.Module) -> list[FSDPModule]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+def _fsdp_modules(model: nn.Module) -> list[Any]:
+    return [module for module in all_modules(model) if isinstance(module, FSDPModule)]
 
 
 def _after_resharding(hook: Hook, trainer: pl.Trainer, module: pl.LightningModule) -> None:
@@ -89,6 +92,17 @@ def _copying_fsdp(configures: bool, setup: Hook, trainer: pl.Trainer, module: pl
                 patches.replaced(wrapped, "__deepcopy__", functools.partial(private.without_fsdp, wrapped))
             )
         setup(trainer, module, stage=stage)
+
+
+def _adapt_updates(callback: WeightAveraging, stack: contextlib.ExitStack) -> None:
+    """A `multi_avg_fn`, which is the default on CUDA, passes all parameters to one operator."""
+
+    def update(own_update: Hook, model: nn.Module) -> None:
+        with MixedLists():
+            own_update(model)
+
+    if (average := private.averaged_model(callback)) is not None:
+        stack.enter_context(patches.wrapped(average, "update_parameters", update))
 
 
 @torch.no_grad()
@@ -136,7 +150,7 @@ class _ShardedEquality(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        return (equal if func is torch.equal and not kwargs else func)(*args, **kwargs or {})
+        return equal(*args) if func is torch.equal and not kwargs else func(*args, **kwargs or {})
 
 
 def _unless_sharded(hook: Hook, trainer: pl.Trainer, module: pl.LightningModule) -> None:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._lightning import metrics, patches
+from lightning_tp_ckpt._lightning import norms, patches
 from lightning_tp_ckpt._parallel.averaging import GradientAverager
 from lightning_tp_ckpt._parallel.gradient_check import GradientCheck
 from lightning_tp_ckpt._parallel.gradients import clip_by_value, clip_over_stages, parameters_of
@@ -65,7 +65,7 @@ class GradSync:
             stack.enter_context(patches.replaced(precision, "clip_gradients", clip))
         hooked = [self._module, *self._trainer.callbacks]  # type: ignore[attr-defined]
         if any(is_overridden("on_before_optimizer_step", owner) for owner in hooked):
-            stack.enter_context(patches.wrapped(precision, "_after_closure", metrics.with_whole_norms))
+            stack.enter_context(patches.wrapped(precision, "_after_closure", norms.with_whole_norms))
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:

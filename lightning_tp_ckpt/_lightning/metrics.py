@@ -1,24 +1,20 @@
 """Makes logged values and torchmetrics count each sample once: the ranks of one replica all see the same samples."""
 
-import inspect
 import itertools
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import lightning.pytorch as pl
-import torch
 import torch.distributed as dist
 import torchmetrics
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_tp_ckpt._parallel.mesh import DATA
-from lightning_tp_ckpt._sharding.layout import settled
 
 _NO_METRICS = (str, int, float, types.NoneType, type, types.ModuleType, Tensor, pl.Trainer, DataLoader, Dataset)
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -28,41 +24,6 @@ _LONG = 1000  # a longer container is taken for data, unless it starts with a me
 
 def whole(value: object) -> object:
     return value.full_tensor() if isinstance(value, DTensor) else value
-
-
-def with_whole_norms(hooks: Callable[..., None], *args: object) -> None:
-    """Runs the `on_before_optimizer_step` hooks so that Lightning's `grad_norm` works in them."""
-    with WholeNorms():
-        hooks(*args)
-
-
-def may_call_grad_norm(module: pl.LightningModule) -> bool:
-    """Whether a manual `training_step`, or its file, names `grad_norm`. Others are spared the cost of `WholeNorms`."""
-    step = inspect.unwrap(type(module).training_step)
-    if module.automatic_optimization or not inspect.isfunction(step):
-        return False
-    return "grad_norm" in step.__globals__ or "grad_norm" in step.__code__.co_names
-
-
-class WholeNorms(TorchFunctionMode):
-    """`grad_norm` gives `torch.tensor` a list of norms, which for sharded gradients are DTensors with a pending sum.
-
-    It also returns them, and `float` would read one rank's part, so the sums are carried out in those very objects.
-    """
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if func is torch.tensor and args and isinstance(values := args[0], list):
-            for value in values:
-                if isinstance(value, DTensor) and (summed := settled(value)) is not value:
-                    torch.utils.swap_tensors(value, summed)
-            args = [whole(value) for value in values], *args[1:]
-        return func(*args, **kwargs or {})
 
 
 class _AcrossReplicas:

@@ -55,6 +55,7 @@ PATCHES = (
         "setup load_state_dict on_fit_start on_train_epoch_start on_validation_epoch_end",
         "They copy, compare or replace parameters, which are sharded",
     ),
+    Patch("`WeightAveraging`'s average", "update_parameters", "It passes sharded and plain parameters as one list"),
     Patch("A module under FSDP2", "__deepcopy__", "The averaging callbacks copy it"),
     # Signals
     Patch("The signal connector", "register_signal_handlers", "Lightning's handlers save and communicate at once"),

@@ -40,6 +40,11 @@ def averagers(trainer: pl.Trainer) -> list[WeightAveraging]:
     return [c for c in callbacks if isinstance(c, WeightAveraging)] if trainer.state.fn == "fit" else []
 
 
+def averaged_model(callback: WeightAveraging) -> nn.Module | None:
+    """torch's `AveragedModel`, once the callback is set up."""
+    return callback._average_model
+
+
 def averaged_module(callback: WeightAveraging) -> nn.Module:
     assert callback._average_model is not None
     return callback._average_model.module
@@ -53,8 +58,9 @@ def swa_module(callback: StochasticWeightAveraging) -> nn.Module:
 def without_fsdp(module: nn.Module, memo: dict[int, object]) -> nn.Module:
     """A deep copy of a module that FSDP2 has wrapped, with its shards. It holds weights, and cannot be run."""
     kind = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
-    copied = memo[id(module)] = object.__new__(kind)
-    state = {name: value for name, value in module.__getstate__().items() if not name.startswith("__")}  # type: ignore[attr-defined]
+    copied: nn.Module = object.__new__(kind)
+    memo[id(module)] = copied
+    state = {name: value for name, value in module.__getstate__().items() if not name.startswith("__")}
     for name in ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
         own = (item for item in state[name].items() if not _is_fsdp_hook(item[1]))
         state[name] = type(state[name])(own)

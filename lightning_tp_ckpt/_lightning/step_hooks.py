@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_tp_ckpt._lightning import metrics, private
+from lightning_tp_ckpt._lightning import metrics, norms
+from lightning_tp_ckpt._lightning.common import RefusesPrecision
 from lightning_tp_ckpt._lightning.steps import Groups, Steps
 from lightning_tp_ckpt._parallel.mesh import DATA, first_object
 
 
-class StepHooks(ModelParallelStrategy):
+class StepHooks(RefusesPrecision, ModelParallelStrategy):
     """Hands Lightning's hooks to `Steps` while a run lasts. Outside a run they do what Lightning's do."""
 
     _groups: Groups | None = None
@@ -29,17 +30,6 @@ class StepHooks(ModelParallelStrategy):
     def _module(self) -> pl.LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
-
-    @property
-    @override
-    def parallel_devices(self) -> list[torch.device] | None:
-        if not self._parallel_devices:
-            private.refuse_precision(self)
-        return self._parallel_devices
-
-    @parallel_devices.setter
-    def parallel_devices(self, devices: list[torch.device] | None) -> None:
-        self._parallel_devices = devices
 
     def _on_loop_start(self) -> None:
         if self._steps is not None:
@@ -54,7 +44,7 @@ class StepHooks(ModelParallelStrategy):
 
     @override
     def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
-        with metrics.WholeNorms() if metrics.may_call_grad_norm(self._module) else contextlib.nullcontext():
+        with norms.manual_step(self._module):
             output = super().training_step(*args, **kwargs)
         if self._steps is not None:
             self._steps.after_training_step()
@@ -80,7 +70,7 @@ class StepHooks(ModelParallelStrategy):
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self._module)
         with contextlib.nullcontext() if self._steps is None else self._steps.backward(closure_loss):
             self.precision_plugin.backward(closure_loss, self._module, optimizer, *args, **kwargs)
-        with metrics.WholeNorms():
+        with norms.WholeNorms():
             closure_loss = self.precision_plugin.post_backward(closure_loss, self._module)
         self.post_backward(closure_loss)
         return closure_loss

@@ -6,11 +6,9 @@ from datetime import timedelta
 
 import lightning.pytorch as pl
 import torch.distributed as dist
-from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_tp_ckpt._comm.control import collective_timeout
 from lightning_tp_ckpt._lightning import metrics, private
 from lightning_tp_ckpt._lightning.grad_sync import GradSync
 from lightning_tp_ckpt._parallel import dropout
@@ -18,11 +16,6 @@ from lightning_tp_ckpt._parallel.batches import BatchSync
 from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.mesh import DATA, TENSOR, HostGroups, group_of, new_group_along, sizes_of
 from lightning_tp_ckpt._parallel.replicas import BufferSync
-
-
-def timeout_in_force(given: timedelta | None) -> timedelta:
-    """The strategy's timeout if one was chosen. Else the process group's, which the script may have made itself."""
-    return collective_timeout() if given is None or given == default_pg_timeout else given
 
 
 class Groups:

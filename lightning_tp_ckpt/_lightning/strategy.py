@@ -19,21 +19,19 @@ from typing_extensions import override
 from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._base.options import BUFFER_BYTES, IO_TIMEOUT, Options, as_duration, require_count
-from lightning_tp_ckpt._checkpoint.arguments import as_locations, check_preprocess
+from lightning_tp_ckpt._checkpoint.arguments import as_locations
 from lightning_tp_ckpt._checkpoint.load_session import WeightFiles
-from lightning_tp_ckpt._comm.connect import connect_peers, connect_side_groups
+from lightning_tp_ckpt._comm.connect import connect_side_groups
 from lightning_tp_ckpt._formats.files import Location
-from lightning_tp_ckpt._lightning import callbacks, other_package, patches, private, signals
+from lightning_tp_ckpt._lightning import callbacks, common, other_package, patches, private, signals
 from lightning_tp_ckpt._lightning.restoring import Restorer, note_weights
 from lightning_tp_ckpt._lightning.resume_state import ResumeState, stream_number
 from lightning_tp_ckpt._lightning.saving import Saver
 from lightning_tp_ckpt._lightning.sharding import Sharding, is_sharded
 from lightning_tp_ckpt._lightning.step_hooks import StepHooks
-from lightning_tp_ckpt._lightning.steps import Groups, Steps, timeout_in_force
+from lightning_tp_ckpt._lightning.steps import Groups, Steps
 from lightning_tp_ckpt._parallel import dropout, randomness
 from lightning_tp_ckpt._parallel.mesh import DATA, PIPELINE, TENSOR, axis_sizes, build_mesh, sizes_of
-from lightning_tp_ckpt._parallel.pretrained import adapt_save_pretrained
-from lightning_tp_ckpt._parallel.tp_plan import check_plan
 
 _NAME = "tensor_parallel"
 
@@ -87,13 +85,8 @@ class TensorParallelStrategy(StepHooks):
         process_group_backend: str | None = None,
         timeout: timedelta | None = default_pg_timeout,
     ) -> None:
-        for name, size in (("tensor_parallel_size", tensor_parallel_size), ("data_parallel_size", data_parallel_size)):
-            if size != "auto":
-                require_count(name, size)
+        common.check_arguments(data_parallel_size, tensor_parallel_size, tp_plan, preprocess_fn)
         require_count("pipeline_parallel_size", pipeline_parallel_size)
-        check_preprocess(preprocess_fn)
-        if tp_plan is not None:
-            check_plan(tp_plan)
         if async_save and save_distributed_checkpoint:
             raise ValueError("async_save writes one file, and cannot be combined with save_distributed_checkpoint")
         timeout = timeout and as_duration("timeout", timeout)
@@ -138,8 +131,7 @@ class TensorParallelStrategy(StepHooks):
                 f"the CheckpointIO plugin {type(self._checkpoint_io).__name__} is not supported: "
                 f"{type(self).__name__} streams checkpoints itself. It takes fsspec URLs, and async_save=True."
             )
-        if getattr(self.precision_plugin, "scaler", None) is not None:
-            raise ValueError('precision="16-mixed" and its gradient scaler are not supported; use "bf16-mixed"')
+        common.refuse_scaler(self.precision_plugin)
 
     @override
     def setup_environment(self) -> None:
@@ -147,7 +139,7 @@ class TensorParallelStrategy(StepHooks):
         module, device = self._module, self.root_device
         sizes = axis_sizes(*self._sizes, self.world_size, self.num_processes)
         mesh = private.mesh_of(module)
-        timeout = timeout_in_force(self._timeout)
+        timeout = common.timeout_in_force(self._timeout)
         connect_side_groups(background=self._async_save, timeout=timeout)
         if mesh is None or sizes_of(mesh) != sizes:
             if mesh is not None and is_sharded(module):
@@ -193,9 +185,7 @@ class TensorParallelStrategy(StepHooks):
         self.accelerator.setup(trainer)
         holders = self._sharding.finish(self._restorer.filled)
         self._restorer.filled = []
-        adapt_save_pretrained(self._module, self.device_mesh)
-        tensors = dict([*self._module.named_parameters(), *self._module.named_buffers()])
-        connect_peers(tensors, self._options, self.node_rank)
+        common.prepare_for_saving(self._module, self.device_mesh, self._options, self.node_rank)
         randomness.branch(stream_number(self.device_mesh), self.root_device)
         self._steps = Steps(trainer, self._groups, holders, self._sync_batches, self._run)
         if trainer.state.fn == "fit":
@@ -261,8 +251,7 @@ class TensorParallelStrategy(StepHooks):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Location, storage_options: object = None) -> None:
-        if storage_options is not None:
-            raise ValueError("storage_options is not supported; configure fsspec (fsspec.config.conf) for URLs instead")
+        common.refuse_storage_options(storage_options)
         self._refuse_plugins()
         self._saver.save(checkpoint, filepath)
 

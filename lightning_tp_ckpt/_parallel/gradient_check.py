@@ -44,7 +44,7 @@ class GradientCheck:
         self._model, self._holders, self._host = model, holders, host
         narrow = (p.dtype.itemsize < 4 and p.is_floating_point() for p in named_parameters(model).values())
         self._low_precision = low_precision or any(narrow)
-        self._pending = {
+        self._pending: dict[Tensor, _Pending] = {
             parameter: _Pending(unwrapped(prefix + name), module)
             for prefix, module in prefixed_modules(model)
             for name, parameter in module._parameters.items()

@@ -23,7 +23,7 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_` for a mix of sharded and plain parameters. Every rank of a stage must call it.
 
-    During a Trainer's run, gradients that have not been averaged over the replicas yet are averaged first.
+    Under one of our strategies, gradients that have not been averaged over the replicas yet are averaged first.
 
     Args:
         parameters: Those whose gradients are scaled, in place.
@@ -46,11 +46,8 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     is_max, parts = norm_type == math.inf, []
     for sample, norms in _local_norms(grads, norm_type):
         part = norms.max() if is_max else norms.pow(norm_type).sum()
-        if isinstance(sample, DTensor):
-            for axis in sharded_axes(sample):
-                dist.all_reduce(
-                    part, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, sample.device_mesh.get_group(axis)
-                )
+        if isinstance(sample, DTensor) and (groups := [*map(sample.device_mesh.get_group, sharded_axes(sample))]):
+            part = _maximum(part, groups) if is_max else _sum(part, groups)
         parts.append(part.to(grads[0].device))
     total = torch.stack(parts).max() if is_max else torch.stack(parts).sum().pow(1 / norm_type)
     if max_norm != math.inf:
@@ -80,6 +77,20 @@ def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
     if shares := [local(grad) for grad in _gradients(parameters)]:
         torch._foreach_clamp_min_(shares, -limit)
         torch._foreach_clamp_max_(shares, limit)
+
+
+def _sum(part: Tensor, groups: list[dist.ProcessGroup]) -> Tensor:
+    for group in groups:
+        dist.all_reduce(part, group=group)
+    return part
+
+
+def _maximum(part: Tensor, groups: list[dist.ProcessGroup]) -> Tensor:
+    """NaN if any rank's part is, which the backends' own maximum may drop."""
+    both = torch.stack([part, part.isnan().to(part.dtype)])
+    for group in groups:
+        dist.all_reduce(both, dist.ReduceOp.MAX, group)
+    return torch.where(both[1] > 0, torch.nan, both[0])
 
 
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -32,6 +32,7 @@ _ELEMENTWISE = frozenset(
     f"torch.optim.{name}" for name in ("adadelta", "adagrad", "adamax", "nadam", "radam", "rmsprop", "sgd")
 )
 _ADAPTED = "_tp_ckpt_adapted"
+_REPLICAS = "_tp_ckpt_replicas"
 _PRODUCTS = (Tensor.matmul, Tensor.__matmul__, Tensor.mm, torch.matmul, torch.mm)
 
 
@@ -44,22 +45,22 @@ def adapt_optimizer(optimizer: Optimizer, mesh: DeviceMesh | None = None) -> con
         ValueError: for LBFGS on pipeline stages.
     """
     undo = contextlib.ExitStack()
-    if getattr(optimizer.step, _ADAPTED, False):
-        return undo
-    replicas = None
     if mesh is not None and isinstance(optimizer, torch.optim.LBFGS):
         if group_of(mesh, PIPELINE) is not None:
             raise ValueError(
                 "LBFGS searches over all parameters at once, and a pipeline stage has only some. "
                 "Use pipeline_parallel_size=1, or another optimizer."
             )
-        replicas = group_of(mesh, DATA)
+        undo.callback(vars(optimizer).update, {_REPLICAS: vars(optimizer).get(_REPLICAS)})
+        vars(optimizer)[_REPLICAS] = group_of(mesh, DATA)
+    if getattr(optimizer.step, _ADAPTED, False):
+        return undo
     before = vars(optimizer).get("step")  # a scheduler's wrapper, which counts the steps
 
     @functools.wraps(before or type(optimizer).step)
     def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         own_step = before or functools.partial(type(optimizer).step, optimizer)
-        with _ShardedStep(optimizer, replicas) as sharded:
+        with _ShardedStep(optimizer) as sharded:
             args, kwargs = sharded.prepare(args, kwargs)
             return own_step(*args, **kwargs)
 
@@ -105,7 +106,7 @@ class _Watch:
             return None
         adapt_optimizer(optimizer)
         # This step is under way, so the wrapper is too late for it.
-        sharded, ending = _ShardedStep(optimizer, None).__enter__(), contextlib.ExitStack()
+        sharded, ending = _ShardedStep(optimizer).__enter__(), contextlib.ExitStack()
         ending.callback(sharded.close)
         ending.enter_context(optimizer.register_step_post_hook(lambda *_: ending.close()))
         rest, kwargs = sharded.prepare(args[1:], kwargs)
@@ -125,9 +126,9 @@ def _suits_dtensor(optimizer: Optimizer) -> bool:
 class _ShardedStep(contextlib.ExitStack):
     """Surrounds one step. The optimizer's operators are intercepted, and those of its closure are not."""
 
-    def __init__(self, optimizer: Optimizer, replicas: dist.ProcessGroup | None) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
-        self._optimizer, self._replicas = optimizer, replicas
+        self._optimizer, self._replicas = optimizer, vars(optimizer).get(_REPLICAS)
         self._modes: tuple[contextlib.AbstractContextManager[object], ...] = ()
 
     def __enter__(self) -> "_ShardedStep":

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_tp_ckpt._sharding.arithmetic import Sharding, is_sharded, rearranged, reduced, replicated, whole
@@ -118,6 +119,23 @@ class AsOnOneDevice(TorchDispatchMode):
                 entry.is_stale |= (
                     entry is not own and local(entry.source).untyped_storage() is local(tensor).untyped_storage()
                 )
+
+
+class MixedLists(TorchFunctionMode):
+    """Runs a `foreach` operator as on one device if its list has tensors of several meshes, or plain ones among them.
+
+    DTensor refuses such a list. Everything else is left to it, so the code may also run the model.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Arguments | None = None
+    ) -> object:
+        if getattr(func, "__name__", "").startswith("_foreach_") and len(args) > 0:
+            is_mixed = len({getattr(tensor, "device_mesh", None) for tensor in _tensors(args[:1])}) > 1
+            if is_mixed and not (torch.is_grad_enabled() and any(t.requires_grad for t in _tensors(args))):
+                with AsOnOneDevice():
+                    return func(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def _elementwise(func: OpOverload, arguments: Arguments, written: list[Tensor]) -> object:
