@@ -16,6 +16,8 @@ from lightning.fabric.utilities import registry
 
 import lightning_tp_ckpt  # noqa: F401
 
+pytest_plugins = ["stores"]
+
 torch.set_num_threads(1)
 
 # Every Trainer and Fabric would read the metadata of all installed packages again.

@@ -1,10 +1,11 @@
 """Daemon threads for storage calls, which their caller can give up on when they make no progress."""
 
 import concurrent.futures
+import functools
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from lightning_tp_ckpt._base.errors import CheckpointError
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 class StorageStalled(CheckpointError):
@@ -55,9 +57,9 @@ class Workers:
     failed job alive for ever.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, progress: Progress | None = None) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = queue.SimpleQueue()
-        self._progress = Progress()
+        self._progress = progress or Progress()
         self._threads = [_Worker(target=self._work, daemon=True) for _ in range(count)]
         for thread in self._threads:
             thread.progress = self._progress
@@ -103,6 +105,20 @@ class Workers:
                 except BaseException as error:
                     future.set_exception(error)
             del item, future, task
+
+
+def in_parallel(function: Callable[[V], T], items: Sequence[V], threads: int) -> list[T]:
+    """Inside a task: the results for all items, from further threads whose progress counts as the task's."""
+    if min(threads, len(items)) <= 1:
+        return [function(item) for item in items]
+    workers = Workers(min(threads, len(items)), current_progress())
+    futures = [workers.submit(functools.partial(function, item)) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        running = [future for future in futures if not future.cancel()]
+        workers.close(0)
+        concurrent.futures.wait(running)
 
 
 def run_watched(task: Callable[[], T], io_timeout: timedelta) -> T:

@@ -25,7 +25,7 @@ from lightning_tp_ckpt._deferred.sources import (
 from lightning_tp_ckpt._formats.writer import WriteItem
 from lightning_tp_ckpt._sharding.boxes import Box, dot
 
-BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,8 +31,8 @@ from lightning_tp_ckpt._checkpoint.model_keys import ModelKeys
 from lightning_tp_ckpt._checkpoint.naming import Preprocess, Weights
 from lightning_tp_ckpt._checkpoint.optimizers import OptimizerLoad, bulk_state, group_names
 from lightning_tp_ckpt._checkpoint.publishing import Publisher
+from lightning_tp_ckpt._checkpoint.readers import Readers
 from lightning_tp_ckpt._checkpoint.recording import has_load_code
-from lightning_tp_ckpt._checkpoint.same_file import fingerprint, require_same
 from lightning_tp_ckpt._checkpoint.scatter import PARTLY_LOADED, Filler, ReadItem
 from lightning_tp_ckpt._checkpoint.verdict import Findings
 from lightning_tp_ckpt._checkpoint.weights import WeightLoad, bulk_weights
@@ -42,7 +42,6 @@ from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._formats.candidate import Opened, weights_in
 from lightning_tp_ckpt._formats.dcp_layouts import UngroupedState
 from lightning_tp_ckpt._formats.files import Location, label
-from lightning_tp_ckpt._formats.opening import open_checkpoint
 from lightning_tp_ckpt._formats.rank_files import RankFiles
 from lightning_tp_ckpt._formats.reader import Reader
 
@@ -96,12 +95,10 @@ class LoadSession:
     def _assemble(self) -> None:
         control = self.control
         options = self._options = control.assemble(self._options, node=self._node)
-        neighbours = [rank for rank in range(control.size) if control.hosts[rank] == control.hosts[control.rank]]
-        served: dict[str, Sequence[int]] = {"rank0": range(control.size), "node": neighbours, "all": [control.rank]}
-        self._reads = control.rank == served[options.read_from][0]
         self._reader = self._closing.enter_context(contextlib.closing(Reader(options.verify, control.run_io)))
         self._publisher = self._closing.enter_context(contextlib.closing(Publisher(control, self._reader)))
-        filler = Filler(control, options, self._reader, self._publisher, served[options.read_from])
+        self._readers = Readers(control, options, self._reader, self._weights_only)
+        filler = Filler(control, options, self._reader, self._readers, self._publisher)
         self._filler = self._closing.enter_context(contextlib.closing(filler))
         self._is_assembled = True
 
@@ -116,17 +113,8 @@ class LoadSession:
         return tree
 
     def _index(self, location: Location) -> Opened | None:
-        control, reader, opened = self.control, self._reader, None
-        control.name = control.from_root(lambda: label(location))
-        if self._reads:
-            with without_collection():
-                opened = reader.guarded(
-                    lambda: open_checkpoint(location, reader, self._weights_only, self._options.verify)
-                )
-        if self._options.read_from != "rank0" and control.size > 1:
-            own = reader.guarded(lambda: fingerprint(opened.tree, reader)) if opened else None
-            control.share(own, require_same)
-        return opened if control.rank == 0 else None
+        self.control.name = self.control.from_root(lambda: label(location))
+        return self._readers.open(location)
 
     @property
     def file_weights(self) -> dict[str, object]:

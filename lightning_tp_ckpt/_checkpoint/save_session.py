@@ -132,7 +132,7 @@ class SaveSession:
         if invitation is None:
             return self._planner.whole_files()
         if control.rank:
-            self._outputs = control.run_io(lambda: targets.join(target, invitation)) or ()
+            self._outputs = control.run_io(lambda: targets.join(target, invitation))
         self._writers = control.share(bool(self._outputs), lambda rows: [r for r, sees in enumerate(rows) if sees])
         # An upload's part stays in memory while it lacks another writer's CRC. A run of stripes has one such part.
         in_order = distant and any(layout.has_crcs for layout in self._layouts)
@@ -154,9 +154,10 @@ class SaveSession:
             self._snapshot.wait()
         page_writer = PageWriter(self._layouts, outputs, pages)
         ordered, distant = any(o.stripe_bytes is None for o in outputs), any(o.distant for o in outputs)
+        staged = max((b.program.chunk_bytes + b.program.scratch_bytes for b in buckets), default=0)
         transfer = Gather(
             *(control, range(control.size), buckets, self._shares, self._dtypes, self._device),
-            tune_save(self.options.buffer_bytes, distant=distant, ordered=ordered),
+            tune_save(self.options.buffer_bytes, staged, distant=distant, ordered=ordered),
             group=None if self._snapshot is None else control.group,
             striped=len(self._writers) > 1,
             rounds=rounds,

@@ -4,6 +4,7 @@ gloo and NCCL both connect on first use. A wrong network interface, or too littl
 otherwise show at the first save, hours into the run and at its peak of memory.
 """
 
+import itertools
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from datetime import timedelta
@@ -68,10 +69,10 @@ def connect_peers(tensors: Mapping[str, Tensor], options: Options, node: Hashabl
     control = ControlGroup("connect", "the ranks", options.io_timeout)
     control.outcome = "nothing has run yet"
     with control.together():
-        read_from = control.assemble(options.read_from, node=node)
+        options = control.assemble(options, node=node)
         device = wire_device(control.share(any(t.is_cuda for t in tensors.values()), any), tensors.values())
         table = ShardingTable.collect(control, dict[Hashable, Tensor](tensors.items()))
-        links = _links(table, _load_group(control, read_from), control.hosts) if device.type == "cuda" else set()
+        links = _links(table, control, options) if device.type == "cuda" else set()
         byte = torch.zeros(1, dtype=torch.uint8, device=device)
         control.agree()
         try:
@@ -84,19 +85,26 @@ def connect_peers(tensors: Mapping[str, Tensor], options: Options, node: Hashabl
             control.abandon(error)
 
 
-def _load_group(control: ControlGroup, read_from: str) -> Sequence[int]:
+def load_group(control: ControlGroup, read_from: str) -> Sequence[int]:
     """The ranks that get their slices from the same reader as this one, the reader first."""
     if read_from == "node":
         return [rank for rank, host in enumerate(control.hosts) if host == control.hosts[control.rank]]
     return [control.rank] if read_from == "all" else range(control.size)
 
 
-def _links(table: ShardingTable, load_group: Sequence[int], hosts: Sequence[Hashable]) -> set[tuple[int, int]]:
-    """The (sender, receiver) pairs of a save to rank 0, and of a load among `load_group`."""
+def _links(table: ShardingTable, control: ControlGroup, options: Options) -> set[tuple[int, int]]:
+    """The (sender, receiver) pairs of a save to rank 0 and of a load.
+
+    Striped ones may use any pair. Those within a host are included: they take by far the most memory, and their
+    number does not grow with the cluster.
+    """
+    hosts, group = control.hosts, load_group(control, options.read_from)
 
     def holder_sets(among: Sequence[int]) -> set[tuple[int, ...]]:
         shard_maps = {shard_map for name in table.names() for shard_map in table.shard_maps(name, among)}
         return {holders for shard_map in shard_maps for holders, _ in shard_map.slices}
 
-    saving = {(nearest_holder(holders, 0, hosts), 0) for holders in holder_sets(range(len(hosts))) if 0 not in holders}
-    return saving | {(a, b) for holders in holder_sets(load_group) for _, a, b in route(holders, load_group[0], hosts)}
+    links = {(nearest_holder(holders, 0, hosts), 0) for holders in holder_sets(range(len(hosts))) if 0 not in holders}
+    if "striped" in (options.read_from, options.write_from):
+        links.update(itertools.permutations(load_group(control, "node"), 2))
+    return links | {(a, b) for holders in holder_sets(group) for _, a, b in route(holders, group[0], hosts)}

@@ -65,16 +65,33 @@ def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered
     return Tuning(bucket_bytes, min(buffers, threads + 4), threads, 0 if on_gpu else 2 * min(buffers, 8))
 
 
+def tune_shared(tuning: Tuning) -> Tuning:
+    """For a load through memory that the ranks share. Its buckets are small, so that they are still in the CPU's cache
+    when the other ranks come for them."""
+    return tuning._replace(
+        bucket_bytes=max(16, min(int(os.environ.get("SB", 4)) * 2**20, tuning.bucket_bytes) // 16 * 16)
+    )
+
+
+def request_bytes(distant: bool) -> int:
+    """The least that a reader should ask of its storage at once."""
+    return _BUCKET if distant else 2**20
+
+
 def page_bytes(buffer_bytes: int) -> int:
     """The size of a save's buckets. It is a power of two, to which torch rounds pinned memory up."""
     return 2 ** min(_BUCKET, buffer_bytes // (5 * _LEAST_BUFFERS)).bit_length() // 2
 
 
-def tune_save(buffer_bytes: int, *, distant: bool, ordered: bool) -> Tuning:
-    """As `tune_load`, for one writer. An upload holds a bucket twice more, as a part and as the client's copy."""
+def tune_save(buffer_bytes: int, staged_bytes: int, *, distant: bool, ordered: bool) -> Tuning:
+    """As `tune_load`, for one writer, whose largest bucket takes `staged_bytes` as it arrives.
+
+    An upload holds a bucket twice more, as a part and as the client's copy.
+    """
     bucket_bytes = page_bytes(buffer_bytes)
-    buffers = min(_MOST_BUFFERS, (buffer_bytes // max(1, bucket_bytes) - 4) // (4 if distant else 2))
-    threads = 1 if ordered else max(2, buffers - 2 if distant else min(buffers - 2, _cores()))
+    each = max(1, 2 * bucket_bytes, staged_bytes) + 2 * bucket_bytes * distant
+    buffers = min(_MOST_BUFFERS, (buffer_bytes - 4 * bucket_bytes) // each)
+    threads = 1 if ordered else max(1, buffers - 2 if distant else min(buffers - 2, max(2, _cores())))
     return Tuning(bucket_bytes, threads + 2, threads, 0)
 
 

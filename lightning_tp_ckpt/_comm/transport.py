@@ -132,8 +132,8 @@ class Transfer:
                 if waiting.popleft().io_rank == self.control.rank:
                     active = self._activate_own(round)
                 else:
-                    active = self._posted_ahead.pop(self._peers_started, None) or self._activate(self._peers_started)
-                    self._peers_started += 1
+                    number, self._peers_started = self._peers_started, self._peers_started + 1
+                    active = self._posted_ahead.pop(number) if number in self._posted_ahead else self._activate(number)
                 while any(earlier.buffer is active.buffer for earlier in in_flight):
                     self._complete(in_flight.popleft())
                 in_flight.append(active)

@@ -1,7 +1,7 @@
 """What a format is given to look at, and what it gives back."""
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._deferred.sources import MAX_HEADER_BYTES
-from lightning_tp_ckpt._formats.files import File, open_file
+from lightning_tp_ckpt._formats.files import File, for_each, open_file
 from lightning_tp_ckpt._formats.filesystems import retried
 from lightning_tp_ckpt._formats.rank_files import RankFiles
 from lightning_tp_ckpt._formats.reader import Reader
@@ -76,15 +76,29 @@ class Candidate:
 
     def member(self, name: object) -> int:
         """Adds a file of the folder to the reader, once, and returns its number."""
-        # Judged by name, not by where links lead: the Hugging Face cache links every file to a blob outside.
-        if not isinstance(name, str) or name.startswith(("/", "\\")) or ".." in name.replace("\\", "/").split("/"):
-            raise CheckpointError(f"its index names the shard {name!r}, which lies outside its folder")
-        if name not in self._members:
+        self.add_members([name])
+        return self._members[str(name)]
+
+    def add_members(self, names: Iterable[object]) -> None:
+        """Opens several files at once."""
+
+        def open_member(name: str) -> None:
             try:
-                self._members[name] = self.reader.add(self.open(name))
+                opened[name] = self.open(name)
             except FileNotFoundError as error:
                 raise CheckpointError(f"{name} is missing from the folder\nCopy or download it again.") from error
-        return self._members[name]
+
+        new: list[str] = []
+        opened: dict[str, File] = {}
+        for name in names:
+            # Judged by name, not by where links lead: the Hugging Face cache links every file to a blob outside.
+            if not isinstance(name, str) or name.startswith(("/", "\\")) or ".." in name.replace("\\", "/").split("/"):
+                raise CheckpointError(f"its index names the shard {name!r}, which lies outside its folder")
+            new += [name] * (name not in self._members)
+        try:
+            for_each(open_member, new, self.filesystem)
+        finally:
+            self._members |= {name: self.reader.add(opened[name]) for name in new if name in opened}
 
     def read_member(self, name: str) -> bytes:
         """The bytes of a small file, such as a JSON index."""

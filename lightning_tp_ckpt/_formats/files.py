@@ -1,20 +1,27 @@
 """Ranged reads from a local path, an fsspec URL or a file object."""
 
 import os
+import socket
 import stat
 import threading
-from collections.abc import Sequence
-from typing import IO, TypeGuard
+from collections.abc import Callable, Sequence
+from typing import IO, NamedTuple, TypeGuard, TypeVar
 
 import fsspec
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.workers import note_progress
+from lightning_tp_ckpt._base.workers import in_parallel, note_progress
 from lightning_tp_ckpt._formats.commit import readable
-from lightning_tp_ckpt._formats.filesystems import is_local, resolve, retried
+from lightning_tp_ckpt._formats.filesystems import is_http, is_local, resolve, retried
 from lightning_tp_ckpt._formats.hub import download
 
+T = TypeVar("T")
+V = TypeVar("V")
+
 Location = str | os.PathLike[str] | IO[bytes]
+
+SMALL_REQUESTS = 16
+"""How many requests that mostly wait for a server are made at once."""
 
 
 def is_path(location: object) -> TypeGuard[str | os.PathLike[str]]:
@@ -29,22 +36,48 @@ def label(location: object) -> str:
     return name if isinstance(name, str) else f"<{type(location).__name__}>"
 
 
+def is_hub(path: str) -> bool:
+    return path.startswith("hf://") and not path.startswith("hf://buckets/")
+
+
 def resolve_source(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """Where to read the checkpoint that `path` names. A repository on the Hugging Face Hub is downloaded first."""
-    if path.startswith("hf://") and not path.startswith("hf://buckets/"):
+    if is_hub(path):
         return resolve(download(path))
     filesystem, inner = resolve(path)
     return filesystem, inner if path.startswith(("http://", "https://")) else readable(filesystem, inner)
 
 
+def for_each(request: Callable[[V], T], items: Sequence[V], filesystem: fsspec.AbstractFileSystem | None) -> list[T]:
+    """Makes a small request for each item; several at once, unless the file system is local."""
+    return in_parallel(request, items, 1 if is_local(filesystem) else SMALL_REQUESTS)
+
+
+class Stamp(NamedTuple):
+    """What storage says about a file's version, as far as it says anything."""
+
+    size: int
+    etag: object = None
+    modified: object = None
+    disk: tuple[str, int] | None = None
+    """The host's name and the device's number, which say where `inode` counts."""
+    inode: int | None = None
+
+    def is_of_same_file(self, other: "Stamp") -> bool:
+        """For a stamp that another rank took, perhaps on another host."""
+        agrees = self[:3] == other[:3] and bool(self.etag or self.modified)
+        return agrees and (self.disk != other.disk or self.inode == other.inode)
+
+
 class File:
-    """Bytes that any thread can read at any offset."""
+    """Bytes that any thread can read at any offset. This base class only keeps the place of a file that is not here."""
 
     local = False
 
     def __init__(self, name: str, size: int) -> None:
-        self.name = name
+        self.name = self.path = name
         self.size = size
+        self.stamp = Stamp(size)
         self.bytes_read = 0
         self._lock = threading.Lock()
 
@@ -91,12 +124,13 @@ class LocalFile(File):
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
             raise CheckpointError(f"{path} is not a regular file")
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._stamp = self._now()
-        super().__init__(path, self._stamp[0])
+        stamp = self._now()
+        super().__init__(path, stamp.size)
+        self.stamp = stamp
 
-    def _now(self) -> tuple[int, int]:
+    def _now(self) -> Stamp:
         status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+        return Stamp(status.st_size, None, status.st_mtime_ns, (socket.gethostname(), status.st_dev), status.st_ino)
 
     def _read_into(self, offset: int, views: Sequence[memoryview], wanted: int) -> int:
         done, rest = 0, list(views)
@@ -119,7 +153,7 @@ class LocalFile(File):
             self.bytes_read += len(view)
 
     def changed(self) -> bool:
-        return self._now() != self._stamp
+        return self._now() != self.stamp
 
     def close(self) -> None:
         self._file.close()
@@ -128,25 +162,29 @@ class LocalFile(File):
 class RemoteFile(File):
     def __init__(self, filesystem: fsspec.AbstractFileSystem, path: str) -> None:
         self._filesystem = filesystem
-        self._path = path
-        self._stamp = self._now()
-        if self._stamp[0] is None:
+        stamp = self._now(path)
+        if stamp.size is None:
             raise CheckpointError("the server does not tell the file's size\nDownload the file first.")
-        super().__init__(filesystem.unstrip_protocol(path), self._stamp[0])
+        super().__init__(filesystem.unstrip_protocol(path), stamp.size)
+        self.path, self.stamp = path, stamp
 
-    def _now(self) -> tuple[int, object, object, object]:
-        self._filesystem.invalidate_cache(self._path)
-        info = retried(lambda: self._filesystem.info(self._path))
-        return info["size"], info.get("ETag"), info.get("etag"), info.get("mtime")
+    def _now(self, path: str) -> Stamp:
+        self._filesystem.invalidate_cache(path)
+        info = retried(lambda: self._filesystem.info(path))
+        return Stamp(info["size"], info.get("ETag") or info.get("etag"), info.get("mtime"))
 
     def _read_into(self, offset: int, views: Sequence[memoryview], wanted: int) -> int:
-        if type(self._filesystem).cat_file is not fsspec.AbstractFileSystem.cat_file:
-            return _fill(self._filesystem.cat_file(self._path, start=offset, end=offset + wanted), views, wanted)
-        with self._filesystem.open(self._path, "rb", cache_type="none") as stream:  # the default would read ahead
+        """Opening a file asks the server for its size again, and the default `cat_file` opens it and reads ahead."""
+        filesystem, settings = self._filesystem, {}
+        if is_http(filesystem):  # its `cat_file` would take the whole file from a server that ignores ranges
+            settings = {"size": self.size}
+        elif filesystem.async_impl or type(filesystem).cat_file is not fsspec.AbstractFileSystem.cat_file:
+            return fill(filesystem.cat_file(self.path, start=offset, end=offset + wanted), views, wanted)
+        with filesystem.open(self.path, "rb", cache_type="none", **settings) as stream:
             return _read_stream(stream, offset, views, wanted)
 
     def changed(self) -> bool:
-        return self._now() != self._stamp
+        return self._now(self.path) != self.stamp
 
 
 class ObjectFile(File):
@@ -179,20 +217,6 @@ class ObjectFile(File):
             self._seeking.release()
 
 
-class Window(File):
-    """A range of another file."""
-
-    def __init__(self, file: File, start: int, size: int) -> None:
-        if start < 0 or size < 0 or start + size > file.size:
-            raise CheckpointError(f"{file.name} is truncated")
-        super().__init__(file.name, size)
-        self._file = file
-        self._start = start
-
-    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        self._file.read_into(self._start + offset, views)
-
-
 def open_file(filesystem: fsspec.AbstractFileSystem, path: str) -> File:
     return LocalFile(path) if is_local(filesystem) else RemoteFile(filesystem, path)
 
@@ -204,10 +228,10 @@ def _read_stream(stream: IO[bytes], offset: int, views: Sequence[memoryview], wa
         parts.append(part)
         got += len(part)
         note_progress()
-    return _fill(b"".join(parts), views, wanted)
+    return fill(b"".join(parts), views, wanted)
 
 
-def _fill(data: bytes, views: Sequence[memoryview], wanted: int) -> int:
+def fill(data: bytes, views: Sequence[memoryview], wanted: int) -> int:
     if len(data) > wanted:
         raise OSError("the server ignores range requests; download the file first")
     if len(data) == wanted:

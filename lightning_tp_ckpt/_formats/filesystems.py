@@ -50,7 +50,11 @@ def moved(path: str, old: str, new: str) -> str:
     return path if old == new else posixpath.normpath(posixpath.join(new, posixpath.relpath(path, old)))
 
 
-def is_local(filesystem: AbstractFileSystem) -> bool:
+def is_http(filesystem: AbstractFileSystem) -> bool:
+    return filesystem.protocol in ("http", ("http", "https"))
+
+
+def is_local(filesystem: AbstractFileSystem | None) -> bool:
     return type(filesystem) is LocalFileSystem
 
 

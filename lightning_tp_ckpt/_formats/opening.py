@@ -24,7 +24,7 @@ from lightning_tp_ckpt._formats.files import (
     open_file,
     resolve_source,
 )
-from lightning_tp_ckpt._formats.filesystems import retried
+from lightning_tp_ckpt._formats.filesystems import is_http, retried
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.unpickling import restricts_pickles
 from lightning_tp_ckpt._formats.weights_folder import INDEX_SUFFIX, WEIGHT_SUFFIXES
@@ -60,7 +60,7 @@ def open_checkpoint(location: Location, reader: Reader, weights_only: bool | Non
         if not is_path(location):
             return of_file(ObjectFile(location))  # type: ignore[arg-type]
         filesystem, path = resolve_source(label(location))
-        if not path.endswith(WEIGHT_SUFFIXES) and filesystem.protocol in ("http", ("http", "https")):
+        if not path.endswith(WEIGHT_SUFFIXES) and is_http(filesystem):
             return of_file(open_file(filesystem, path))  # to fsspec, any page with links is a folder
         if retried(lambda: filesystem.isdir(path)):
             return of_folder(filesystem, path)

@@ -10,11 +10,12 @@ from isal.isal_zlib import crc32
 from torch import Tensor
 
 from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.workers import in_parallel
 from lightning_tp_ckpt._deferred import views
 from lightning_tp_ckpt._deferred.evaluator import Request
 from lightning_tp_ckpt._deferred.sources import Blob, FileTensor
 from lightning_tp_ckpt._formats.checksums import Checksums
-from lightning_tp_ckpt._formats.files import File, LocalFile
+from lightning_tp_ckpt._formats.files import File, LocalFile, RemoteFile
 from lightning_tp_ckpt._formats.zip_index import Inflater
 from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense, span
 
@@ -22,6 +23,8 @@ _LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in t
 _STEP = 8 * 2**20
 _PAGE = 4096
 _GAP = 512  # wide enough for the zip headers between two tensors
+_REMOTE_GAP = 4096  # and for those between the small torch files of a sharded folder
+_REMOTE_REQUESTS = 4
 _WIDE_GAP = 256 * 2**10  # reading this much in vain takes longer than another request
 _MOST_VIEWS = 1000  # preadv takes 1,024
 
@@ -44,19 +47,27 @@ class RangeReader:
 
     def read(self, requests: Iterable[Request]) -> None:
         ranges: list[_Range] = []
+        copies: list[tuple[Tensor, Tensor]] = []
         for source, box, out in requests:
             assert isinstance(source, FileTensor)
             if is_dense(box.size, source.stride) and out.is_contiguous():
                 ranges.append(_range(source, box, byte_view(out)))
             elif (order := views.file_order(source)) is not None:
                 self.read([(views.permuted(source, order), box.permuted(order), out.permute(order))])
+            elif is_dense(box.size, source.stride) and out.nbytes <= _STEP and not self._files[source.blob.file].local:
+                copies.append((out, dense := torch.empty(box.size, dtype=source.dtype, device="cpu")))
+                ranges.append(_range(source, box, byte_view(dense)))  # so that it can share a request
             elif len(box.size) > 1 and is_dense(source.shape, source.stride) and _row_bytes(source) <= _STEP:
                 self._read_columns(source, box, out)
             else:
                 self._read_strided(source, box, out)
-        ranges.sort(key=lambda item: item[:2])
-        for group in self._neighbours(ranges):
-            self._read_group(group)
+        ranges.sort(key=lambda item: (item.file, item.blob.start, item.start))  # deflated members would interleave
+        groups = list(self._neighbours(ranges))
+        files, is_deflated = {item.file for item in ranges}, any(item.blob.deflated_size for item in ranges)
+        is_remote = all(isinstance(self._files[file], RemoteFile) for file in files) and not is_deflated
+        in_parallel(self._read_group, groups, _REMOTE_REQUESTS if is_remote else 1)
+        for out, dense in copies:
+            out.copy_(dense)
 
     def _read_columns(self, source: FileTensor, box: Box, out: Tensor) -> None:
         """Row by row where that spares whole pages. Otherwise, or if a CRC needs them, whole rows are read and cut."""
@@ -94,8 +105,8 @@ class RangeReader:
         for item in ranges:
             if group:
                 first, last = group[0], group[-1]
-                most = _LOCAL_STEP if self._files[item.file].local else 4 * _STEP
-                near = item.file == last.file and 0 <= item.start - last.start - len(last.view) <= _GAP
+                most, gap = (_LOCAL_STEP, _GAP) if self._files[item.file].local else (4 * _STEP, _REMOTE_GAP)
+                near = item.file == last.file and 0 <= item.start - last.start - len(last.view) <= gap
                 room = item.start + len(item.view) - first.start <= most and 2 * len(group) < _MOST_VIEWS
                 if not (near and room and item.blob.deflated_size is None and last.blob.deflated_size is None):
                     yield group
@@ -116,7 +127,7 @@ class RangeReader:
                     crc = crc32(view, crc)
             crcs = [crc]
         else:
-            views, at, junk = [], first.start, memoryview(bytearray(_GAP))
+            views, at, junk = [], first.start, memoryview(bytearray(_REMOTE_GAP))
             for item in group:
                 views += [junk[: item.start - at], item.view]
                 at = item.start + len(item.view)

@@ -10,11 +10,12 @@ from torch import Tensor
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import allocate, byte_view
 from lightning_tp_ckpt._base.trees import Path, dotted
+from lightning_tp_ckpt._base.workers import in_parallel
 from lightning_tp_ckpt._deferred.evaluator import Evaluator, Request
 from lightning_tp_ckpt._deferred.sources import Blob, InMemoryTensor, TensorSource
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, source_of
 from lightning_tp_ckpt._formats.checksums import Sums
-from lightning_tp_ckpt._formats.files import File
+from lightning_tp_ckpt._formats.files import SMALL_REQUESTS, File
 from lightning_tp_ckpt._formats.ranges import RangeReader
 from lightning_tp_ckpt._sharding.boxes import Box
 
@@ -119,7 +120,10 @@ class Reader:
             )
 
     def check_unchanged(self) -> None:
-        if self.files and (changed := self.guarded(lambda: [file.name for file in self.files if file.changed()])):
+        used = [file for file in self.files if file.bytes_read]
+        threads = 1 if all(file.local for file in used) else SMALL_REQUESTS
+        answers = self.guarded(lambda: in_parallel(lambda file: file.changed(), used, threads)) if used else []
+        if changed := [file.name for file, has_changed in zip(used, answers, strict=True) if has_changed]:
             raise CheckpointError(
                 f"{format_list(changed)} changed while it was read\nLoad it again when it is complete."
             )

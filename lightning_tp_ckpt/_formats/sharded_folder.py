@@ -12,9 +12,9 @@ from lightning_tp_ckpt._formats import dcp_metadata
 from lightning_tp_ckpt._formats.candidate import Candidate, Opened
 from lightning_tp_ckpt._formats.dcp_layouts import in_usual_form
 from lightning_tp_ckpt._formats.dcp_metadata import METADATA, REST, Entry, Place
-from lightning_tp_ckpt._formats.files import Window
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.torch_index import index_zip
+from lightning_tp_ckpt._formats.windows import windows
 from lightning_tp_ckpt._sharding.boxes import Box
 
 OUR_ENTRY, OUR_FIELD = "lightning_tp_ckpt", "sharded_folder"
@@ -36,11 +36,15 @@ def index(folder: Candidate) -> Opened:
         raise CheckpointError(f"its {METADATA} is over the limit of {MAX_PICKLE_BYTES} bytes")
     entries, save_id = dcp_metadata.parse(bytes(file.read(0, file.size)), verify)
 
-    def stored_at(place: Place) -> object:
-        number = folder.member(place.file)
-        window = Window(reader.files[number], place.offset, place.length)
-        return index_zip(window, reader, number, weights_only, verify, place.offset)
-
+    places = sorted((p for entry in entries.values() for p in entry.places.values()), key=lambda place: place[:3])
+    folder.add_members(dict.fromkeys(place.file for place in places))
+    numbers = [folder.member(place.file) for place in places]
+    ranges = [(reader.files[n], place.offset, place.length) for n, place in zip(numbers, places, strict=True)]
+    stored = {
+        place: index_zip(window, reader, number, weights_only, verify, place.offset)
+        for place, number, window in zip(places, numbers, windows(ranges), strict=True)
+    }
+    stored_at = stored.__getitem__
     branches = _Branch()
     for name, entry in entries.items():
         value = (

@@ -70,14 +70,14 @@ def invitation(location: Location, outputs: Sequence[Output], sizes: Sequence[in
     return Invitation(resolve_target(location)[1], found) if found else None
 
 
-def join(location: Location | None, invited: Invitation) -> list[Output] | None:
-    """On another rank: rank 0's outputs, if this rank's own `location` leads to the very same ones.
+def join(location: Location | None, invited: Invitation) -> list[Output]:
+    """On another rank: rank 0's outputs, if this rank's own `location` leads to the very same ones. Else none.
 
     The same path may lead to a disk of this host's own, or to another server. So the rank looks for the random name of
     rank 0's temporary file, or the id of its upload. It creates nothing.
     """
     if not is_path(location):
-        return None
+        return []
     outputs: list[Output] = []
     try:
         filesystem, own = resolve(location)
@@ -91,7 +91,7 @@ def join(location: Location | None, invited: Invitation) -> list[Output] | None:
                 if len(outputs) == 1:
                     upload.require_upload()
             else:
-                return None
+                return []
     except Exception:  # whatever keeps this rank from the storage, it can still send its slices to those that get there
-        return None
+        return []
     return outputs

@@ -66,7 +66,8 @@ def _indexed(folder: Candidate, index: str) -> dict[str, Any]:
     places = parse_json(folder.read_member(index), index).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
         raise CheckpointError(f"{index} has no weight_map from keys to file names")
-    shards = {name: require_weights(folder.index_member(name)) for name in sorted(set(places.values()))}
+    folder.add_members(names := sorted(set(places.values())))
+    shards = {name: require_weights(folder.index_member(name)) for name in names}
     if absent := [f"{key} in {name}" for key, name in places.items() if key not in shards[name]]:
         raise CheckpointError(f"{index} lists tensors that the shards lack: {format_list(absent)}")
     return _merged(folder, shards)
