@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-MakeTensor = Callable[[Any, int, Any, Any], Any]
-"""Takes torch's reference to a storage, with a dtype for its type, then the offset, the shape and the stride."""
+MakeTensor = Callable[[Any, int, Any, Any, Any, Any], Any]
+"""Takes the arguments of torch's `_rebuild_tensor_v2`, but for the storage its reference, with a dtype for its type."""
 
 # These are allowed, and so are the four that `_has_plain_opcodes` names.
 _SIMPLE = """
@@ -32,49 +32,52 @@ _WIDTHS = [_WIDTH_OF.get(code, 0) for code in range(256)]
 _DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items() if name[0] != "Q"}
 
 
-class _Sealed:
-    """A value that a pickle can pass on, and cannot look into or change."""
-
-    __slots__ = ("content",)
-
-    def __init__(self, content: Any) -> None:
-        self.content = content
-
-    def __setstate__(self, state: Any) -> None:
-        raise UnpicklingError
-
-    def __call__(self, storage: "_Sealed", offset: int, shape: Any, stride: Any, requires_grad: Any, hooks: Any) -> Any:
-        return self.content(storage.content, offset, shape, stride)
-
-
 class _Unpickler(Unpickler):
-    def __init__(self, data: bytes, make_tensor: MakeTensor) -> None:
-        super().__init__(io.BytesIO(data))
-        self.unused_storages = 0
-        self._make_tensor = make_tensor
+    """`rebuild` takes the place of torch's function that makes a tensor."""
 
-    def load(self) -> Any:
-        try:
-            return super().load()
-        finally:
-            self.memo.clear()  # it refers back to the unpickler, and that cycle would keep all its objects alive
+    def __init__(self, data: bytes, rebuild: Callable[..., Any], persistent_load: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._rebuild, self.persistent_load = rebuild, persistent_load  # type: ignore[method-assign, assignment]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return _Sealed(self._tensor)
+            return self._rebuild
         if module == "torch" and name in _DTYPES:
             return _DTYPES[name]
         raise UnpicklingError
 
-    def persistent_load(self, reference: Any) -> _Sealed:
-        self.unused_storages += 1
-        return _Sealed(reference)
 
-    def _tensor(self, *arguments: Any) -> Any:
+class _Sealed:
+    """A value that a pickle can pass on, and cannot look into or change."""
+
+    __slots__ = ()
+
+    def __setstate__(self, state: Any) -> None:
+        raise UnpicklingError
+
+
+_STORAGE, _TENSOR = _Sealed(), _Sealed()
+
+
+class _Trial(_Sealed):
+    """Stands for both functions in a trial, and counts the storages that do not go into a tensor."""
+
+    __slots__ = ("unused_storages",)
+
+    def __init__(self) -> None:
+        self.unused_storages = 0
+
+    def storage(self, reference: Any) -> _Sealed:
+        self.unused_storages += 1
+        return _STORAGE
+
+    def __call__(self, storage: Any, offset: Any, shape: Any, stride: Any, requires_grad: Any, hooks: Any) -> _Sealed:
+        if storage is not _STORAGE:
+            raise UnpicklingError
         self.unused_storages -= 1
-        return self._make_tensor(*arguments)
+        return _TENSOR
 
 
 def _has_plain_opcodes(data: bytes) -> bool:
@@ -98,17 +101,16 @@ def _has_plain_opcodes(data: bytes) -> bool:
 
 def is_plain(data: bytes) -> bool:
     """A trial with sealed stand-ins, which fails if the pickle does anything to a tensor but store it."""
-    stand_in = _Sealed(None)
-    trial = _Unpickler(data, lambda *_: stand_in)
+    trial = _Trial()
     try:
         if not _has_plain_opcodes(data):
             return False
-        trial.load()
+        _Unpickler(data, trial, trial.storage).load()
     except Exception:
         return False
     return trial.unused_storages == 0
 
 
 def load(data: bytes, make_tensor: MakeTensor) -> Any:
-    """Only for a pickle that `is_plain`."""
-    return _Unpickler(data, make_tensor).load()
+    """Only for a pickle that `is_plain`. A pickle cannot branch, so it does here just what it did in the trial."""
+    return _Unpickler(data, make_tensor, tuple).load()

@@ -55,21 +55,19 @@ class FileTensors:
         self._keys: dict[int, str] = {}
 
     def tensor(self, key: str, size: int, dtype: torch.dtype, offset: int, shape: Shape, stride: Shape) -> Tensor:
-        if {type(size), type(offset), *map(type, shape), *map(type, stride)} != {int}:
-            raise CheckpointError(_IMPOSSIBLE)
-        extents, steps = _storage_layout(size, dtype.itemsize, offset, tuple(shape), tuple(stride))
+        extents, steps, is_whole = _storage_layout(size, dtype, offset, len(shape), *shape, *stride)
         if self.sizes.setdefault(key, (size, 1))[0] != size:
             raise _misfit(shape)
         self._count_one()
         if (storage := self._storages.get(key)) is None:
             source = self._source(key, extents, steps, dtype)
             storage = self._storages[key] = DeferredStorage(source, self._reader.scope)
-            if extents == shape and steps == stride and not offset:
+            if is_whole:
                 return DeferredTensor.over(storage, extents, None, 0, dtype)
         return DeferredTensor.over(storage, shape, stride, offset, dtype)
 
-    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape) -> Tensor:
-        _, dtype, key, _, count = reference
+    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape, *_: object) -> Tensor:
+        _kind, dtype, key, _device, count = reference
         return self.tensor(key, int.__mul__(count, dtype.itemsize), dtype, offset, shape, stride)
 
     def persistent_load(self, reference: Any) -> torch.TypedStorage:
@@ -139,16 +137,20 @@ class FileTensors:
         note_progress()
 
 
-@functools.lru_cache(maxsize=1024)
-def _storage_layout(size: int, itemsize: int, offset: int, shape: Shape, stride: Shape) -> tuple[Shape, Shape]:
-    """Checks a view of a storage of `size` bytes. Returns the shape and the stride to give that storage."""
-    if not len(shape) == len(stride) <= MAX_DIMS or min(size, offset, *shape, *stride) < 0:
+@functools.lru_cache(maxsize=1024, typed=True)
+def _storage_layout(size: int, dtype: torch.dtype, offset: int, ndim: int, *numbers: int) -> tuple[Shape, Shape, bool]:
+    """Checks a view of a storage of `size` bytes. Returns the storage's shape and stride, and whether the view is that.
+
+    `numbers` are the view's shape and then its stride, spread out so that the cache tells 1 from 1.0.
+    """
+    shape, stride, itemsize = numbers[:ndim], numbers[ndim:], dtype.itemsize
+    if not len(stride) == ndim <= MAX_DIMS or any(type(n) is not int or n < 0 for n in (size, offset, *numbers)):
         raise CheckpointError(_IMPOSSIBLE)
     reach = span(shape, stride) * itemsize
     if reach and offset * itemsize + reach > size:
         raise _misfit(shape)
     extents = shape if reach == size and is_dense(shape, stride) else (size // itemsize,)
-    return extents, row_major(extents)
+    return extents, row_major(extents), (extents, row_major(extents), 0) == (shape, stride, offset)
 
 
 def _misfit(shape: Shape) -> CheckpointError:
