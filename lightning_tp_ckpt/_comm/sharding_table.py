@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._comm.shard_map import ShardMap
 from lightning_tp_ckpt._sharding.boxes import Shape
-from lightning_tp_ckpt._sharding.layout import Layout, locate
+from lightning_tp_ckpt._sharding.layout import Layout, locate, place_key
 
 Kind = tuple[Layout, int]
 """A layout, and the index of a rank's positions in it."""
@@ -24,12 +24,12 @@ def describe(tensors: Mapping[Hashable, Tensor]) -> tuple[Description, list[Shap
     kinds: dict[Hashable, Kind] = {}
     positions: list[Shape] = []
     for name, tensor in tensors.items():
-        if (place := locate(tensor)) is not None:
-            key = (place[0], getattr(tensor, "device_mesh", None), getattr(tensor, "placements", None))
-            if key not in kinds:
-                kinds[key] = (place[0], len(positions))
-                positions.append(place[1])
-            description[name] = kinds[key]
+        if (kind := kinds.get(key := place_key(tensor))) is None:
+            if (place := locate(tensor)) is None:
+                continue
+            kind = kinds[key] = place[0], len(positions)
+            positions.append(place[1])
+        description[name] = kind
     return description, positions
 
 
@@ -38,6 +38,7 @@ class ShardingTable:
         """Rank `r` has `descriptions[which[r]]` and `positions[r]`."""
         self._descriptions, self._which, self._positions = descriptions, which, positions
         self._shard_maps: dict[Hashable, ShardMap] = {}
+        self._by_kinds: dict[Hashable, list[ShardMap]] = {}
 
     @classmethod
     def collect(cls, control: ControlGroup, tensors: Mapping[Hashable, Tensor]) -> "ShardingTable":
@@ -48,9 +49,15 @@ class ShardingTable:
 
     def shard_maps(self, name: Hashable, among: Sequence[int], order: Shape | None = None) -> list[ShardMap]:
         """How the ranks `among` hold a tensor: one map for each way that it is cut, which is nearly always one."""
+        kinds = [description.get(name) for description in self._descriptions]
+        if (found := self._by_kinds.get(key := (among[0], len(among), order, *kinds))) is None:
+            found = self._by_kinds[key] = self._maps_of(kinds, among, order)
+        return found
+
+    def _maps_of(self, kinds: list[Kind | None], among: Sequence[int], order: Shape | None) -> list[ShardMap]:
         by_layout: dict[Layout, dict[int, int]] = {}
-        for number, description in enumerate(self._descriptions):
-            if (kind := description.get(name)) is not None:
+        for number, kind in enumerate(kinds):
+            if kind is not None:
                 by_layout.setdefault(kind[0], {})[number] = kind[1]
         shard_maps = []
         for layout, indices in by_layout.items():

@@ -26,8 +26,12 @@ class Checksums:
         self._lock = threading.Lock()
 
     def note(self, blob: Blob, start: int, stop: int, crc: int) -> None:
+        """A blob that was read in one piece and is intact needs no more checking."""
         with self._lock:
-            self._sums.setdefault(blob, set()).add((start, stop, crc))
+            if crc == blob.crc and stop - start == blob.size:
+                self._verified.add(blob)
+            else:
+                self._sums.setdefault(blob, set()).add((start, stop, crc))
 
     def take(self) -> Sums:
         """What has been noted since the last call, with neighbouring ranges joined."""

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -175,6 +175,14 @@ def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
             f"and holds {tuple(actual)}\nPass shape and stride to DTensor.from_local when shards are uneven."
         )
     return layout, positions
+
+
+def place_key(tensor: Tensor) -> Hashable:
+    """All that `locate` goes by, for a caller that has thousands of tensors and few kinds of them."""
+    if not isinstance(tensor, DTensor):
+        return tensor.shape
+    spec = tensor._spec
+    return tensor.shape, tensor._local_tensor.shape, spec.mesh, spec.placements, spec.shard_order
 
 
 @functools.lru_cache(maxsize=4096)
