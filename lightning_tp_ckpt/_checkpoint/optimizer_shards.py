@@ -19,7 +19,8 @@ from lightning_tp_ckpt._base.trees import Path, children, dotted, map_tensors, t
 from lightning_tp_ckpt._checkpoint.optimizer_order import OptimizerState, misfit
 from lightning_tp_ckpt._checkpoint.scatter import ReadItem
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor
-from lightning_tp_ckpt._deferred.tensor import DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import CPU, DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
 from lightning_tp_ckpt._sharding.layout import allocate_like, sharded_dim, with_dims
 
@@ -129,27 +130,27 @@ class StateAllocator:
     def _tensor(self, saved: Tensor, path: Path, owner: Tensor | None) -> Tensor:
         if not is_dense_tensor(saved) or saved.is_meta:
             return saved
-        new = self._allocate(saved, path, owner)
         source = saved.source() if isinstance(saved, DeferredTensor) else InMemoryTensor(saved)
+        new = self._allocate(source.shape, source.dtype, path, owner)
         self.items.append(ReadItem(source, new))
         return nn.Parameter(new, saved.requires_grad) if isinstance(saved, nn.Parameter) else new
 
-    def _allocate(self, saved: Tensor, path: Path, owner: Tensor | None) -> Tensor:
-        shape, dtype = saved.shape, saved.dtype
+    def _allocate(self, shape: Shape, dtype: torch.dtype, path: Path, owner: Tensor | None) -> Tensor:
         is_recorded = bool(self._recorded) and dotted(path) in self._recorded
         record = self._recorded[dotted(path)] if is_recorded else None
         if (path[-1:] == ("step",) and not record) or (owner is None and not record and (is_recorded or not shape)):
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device=CPU)
         if owner is None:
             owner = self._parameter_for(record[0]) if record else None
-            owner = self._by_shape(saved, path) if owner is None else owner
+            owner = self._by_shape(shape, path) if owner is None else owner
         if owner is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        if self.by_torch and dtype.is_floating_point and owner.is_floating_point():
-            dtype = owner.dtype
-        if isinstance(owner, DTensor) and is_recorded and not record:
+            return torch.empty(shape, dtype=dtype, device=CPU)
+        own_dtype = owner.dtype
+        if self.by_torch and dtype.is_floating_point and own_dtype.is_floating_point:
+            dtype = own_dtype
+        if is_recorded and not record and isinstance(owner, DTensor):
             return torch.empty(shape, dtype=dtype, device=owner.device)
-        if shape == owner.shape and dtype == owner.dtype:
+        if shape == owner.shape and dtype == own_dtype:
             may_reuse = self.by_torch and len(path) == 3 and self._optimizer.state
             old = self._optimizer.state.get(owner, {}).get(path[-1]) if may_reuse else None
             fits = isinstance(old, Tensor) and (old.shape, old.dtype, old.device) == (shape, dtype, owner.device)
@@ -161,14 +162,14 @@ class StateAllocator:
         dims = record[1] if record else {}  # such as Adafactor's row and column statistics
         return allocate_sharded(shape, dtype, owner.device_mesh, with_dims(owner.placements, dims))
 
-    def _by_shape(self, saved: Tensor, path: Path) -> Tensor | None:
+    def _by_shape(self, shape: Shape, path: Path) -> Tensor | None:
         """A tensor to shard this one like, where its place does not tell."""
-        alike = [parameter for parameter in self._parameters if parameter.shape == saved.shape]
+        alike = [parameter for parameter in self._parameters if parameter.shape == shape]
         if len({_sharding(parameter) for parameter in alike}) <= 1:
             return alike[0] if alike else None
         if self._live is None:
             self._live = dict(tensors_in(self._optimizer.state_dict()))
-        if (live := self._live.get(path)) is not None and live.shape == saved.shape:
+        if (live := self._live.get(path)) is not None and live.shape == shape:
             return live
         raise misfit(
             f"{dotted(path)} has the shape of several parameters that are sharded differently, and neither its place "

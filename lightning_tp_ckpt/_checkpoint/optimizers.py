@@ -118,9 +118,10 @@ class OptimizerLoad:
             match = _Match(groups, [[ids[name] for name in group] for group in own])
             if not _loads_itself(optimizer):
                 _check_kind(optimizer, state["param_groups"])
+            if not _loads_itself(optimizer) and _has_known_shapes(optimizer):
                 for live, names in zip(optimizer.param_groups, own, strict=True):
                     for parameter, name in zip(live["params"], names, strict=True):
-                        _check_shapes(optimizer, name, parameter, state["state"].get(ids[name], {}))
+                        _check_shapes(name, parameter, state["state"].get(ids[name], {}))
             saved_order = [saved_id for group in state["param_groups"] for saved_id in group["params"]]
             in_order = saved_order == [saved_id for group in match.ids for saved_id in group]
             if in_order or not any(t.ndim for _, t in tensors_in([v for k, v in state.items() if k not in _STANDARD])):
@@ -191,12 +192,17 @@ def _check_kind(optimizer: Optimizer, groups: Collection[OptimizerState]) -> Non
         raise misfit(f"it was not saved by {type(optimizer).__name__}, since its groups lack {format_list(absent)}")
 
 
-def _check_shapes(optimizer: Optimizer, name: str, parameter: Tensor, state: OptimizerState) -> None:
+def _has_known_shapes(optimizer: Optimizer) -> bool:
     """torch's own optimizers keep state of the parameter's shape. Of others' state nothing is known."""
-    if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS):
+    return type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def _check_shapes(name: str, parameter: Tensor, state: OptimizerState) -> None:
+    if nn.parameter.is_lazy(parameter):
         return
-    for key, value in () if nn.parameter.is_lazy(parameter) else state.items():
-        if isinstance(value, Tensor) and value.shape not in ((), parameter.shape):
+    usual = parameter.shape, ()
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.shape not in usual:
             sizes = zip(value.shape, parameter.shape, strict=False)
             factored = key in ("row_var", "col_var") and all(size in (1, full) for size, full in sizes)
             if not factored and key != "step":

@@ -118,7 +118,8 @@ def _is_unscaled(source: TensorSource) -> bool:
 def _scaled_fp8(state: Mapping[str, object]) -> dict[str, str]:
     """The key of the scale for each FP8 weight that has one. Despite its name, `weight_scale_inv` multiplies too."""
     pairs = {}
-    for key, value in state.items():
+    has_scales = any("scale" in key for key in state if isinstance(key, str))
+    for key, value in state.items() if has_scales else ():
         if not isinstance(key, str) or not isinstance(value, Tensor):
             continue
         names = [f"{key}_scale_inv", f"{key}_scale", f"{key}.scale"]

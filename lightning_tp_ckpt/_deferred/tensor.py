@@ -33,8 +33,8 @@ class DeferredScope:
         self._made: dict[int, weakref.ref[DeferredTensor]] = {}
 
     def add(self, tensor: "DeferredTensor") -> None:
-        self._made.pop(id(tensor), None)  # that of a dead tensor, whose place in the order it must not take
-        self._made[id(tensor)] = weakref.ref(tensor)
+        self._made.pop(key := id(tensor), None)  # that of a dead tensor, whose place in the order it must not take
+        self._made[key] = weakref.ref(tensor)
 
     def remove(self, tensor: "DeferredTensor") -> None:
         self._made.pop(id(tensor), None)
@@ -93,12 +93,12 @@ class DeferredTensor(Tensor):
 
     def source(self) -> TensorSource:
         """An expression for the values that the tensor has now."""
-        base, dtype = self.deferred.source, self.dtype
+        base = self.deferred.source
         if self.deferred.values is not None:
             return InMemoryTensor(self.real_view().clone())
         if self.is_whole():
             return base
-        shape, stride, offset = self.geometry()
+        (shape, stride, offset), dtype = self.geometry(), self.dtype
         if dtype == base.dtype:
             source = views.view(base, shape, stride, offset)
         elif isinstance(base, FileTensor) and is_dense(base.shape, base.stride):
@@ -253,6 +253,8 @@ class DeferredTensor(Tensor):
 
 
 def is_dense_tensor(value: object) -> bool:
+    if type(value) is DeferredTensor:
+        return True
     return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
 
 

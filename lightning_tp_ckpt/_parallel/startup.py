@@ -53,11 +53,13 @@ def make_ready(
     """
     seed = first_object(torch.initial_seed(), host.world)
     loaded_ids = set(map(id, loaded))
-    is_placed, filled = device.type == "cpu", set()
+    is_placed, filled, all_filled = device.type == "cpu", set(), True
     for name, tensor in named_tensors(module).items():
         is_placed = is_placed and tensor.is_cpu
         if id(tensor) in loaded_ids:
             filled.add(name)
+        else:
+            all_filled = False
     with on_all_ranks(mesh, timeout):
         if not is_placed:
             meta.materialize(module, device)
@@ -66,9 +68,9 @@ def make_ready(
                 module.to(device)
         meta.initialize(module, seed, lenient=lenient)
     # This also makes FSDP2 return to its shards. An override that saves only some weights may take no arguments.
-    saved = set(map(id, nn.Module.state_dict(module, keep_vars=True).values()))
+    saved = set() if all_filled else set(map(id, nn.Module.state_dict(module, keep_vars=True).values()))
     holders = Holders(module, mesh, host.world, timeout)
-    tensors = {n: t for n, t in first_names(named_tensors(module)).items() if n not in filled}
+    tensors = {} if all_filled else {n: t for n, t in first_names(named_tensors(module)).items() if n not in filled}
     if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
         if DATA in host.along:
             raise ValueError(
