@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import llama
@@ -14,6 +16,7 @@ import loaders
 import torch
 import torch.distributed as dist
 from harness import Meter, Sample, evict, in_turns, launch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from llama import Llama, Size
 from safetensors.torch import save_file
@@ -22,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from lightning_tp_ckpt import TensorParallelStrategy, load_checkpoint
 
 OURS, STOCK = "lightning_tp_ckpt", "stock ModelParallelStrategy"
+STOCK_FOLDER = "stock, with its sharded folder"
 
 Table = tuple[str, int, dict[str, Sample]]
 
@@ -124,18 +128,27 @@ class _Resume(L.Callback):
         trainer.should_stop = True
 
 
-def _resumed(settings: Settings, size: Size, path: str, strategy: Strategy) -> tuple[L.Trainer, Sample]:
+def _resumed(settings: Settings, size: Size, path: str, strategy: Callable[[], Strategy], save_as: str = "") -> Sample:
     model = Llama(size)
-    trainer = settings.trainer(strategy, callbacks=[timer := _Resume(model)], max_epochs=1)
+    callbacks = [timer := _Resume(model)]
+    if save_as:
+        callbacks.append(LambdaCallback(on_train_start=lambda trainer, _: trainer.save_checkpoint(save_as)))
+    trainer = settings.trainer(strategy(), callbacks=callbacks, max_epochs=1)
     trainer.fit(model, torch.utils.data.DataLoader(torch.zeros(1, 8).long()), ckpt_path=path)
-    return trainer, timer.sample
+    return timer.sample
 
 
-def _resume_table(settings: Settings, size: Size, degree: int, title: str, with_stock: bool = True) -> Table:
+def _resume_table(settings: Settings, size: Size, degree: int, title: str, with_folder: bool = False) -> Table:
     path = settings.write("full.ckpt", partial(llama.full_checkpoint, size := settings.size(size)))
-    kinds = {OURS: TensorParallelStrategy} | ({STOCK: ModelParallelStrategy} if with_stock else {})
-    contenders = {name: lambda k=kind: _resumed(settings, size, path, k())[1] for name, kind in kinds.items()}
+    resumed, folder = partial(_resumed, settings, size), f"{settings.folder}/sharded.ckpt"
+    contenders = {OURS: partial(resumed, path, TensorParallelStrategy)}
+    contenders[STOCK] = partial(resumed, path, ModelParallelStrategy)
+    if with_folder:
+        launch(degree, partial(resumed, path, ModelParallelStrategy, folder), settings.device)
+        contenders[STOCK_FOLDER] = partial(resumed, folder, ModelParallelStrategy)
+        contenders['read_from="striped"'] = partial(resumed, path, partial(TensorParallelStrategy, read_from="striped"))
     samples = launch(degree, partial(in_turns, contenders, settings.repeats), settings.device)
+    shutil.rmtree(folder, ignore_errors=True)
     return f"{title}, TP={degree}", os.path.getsize(path), samples
 
 
@@ -144,7 +157,7 @@ _FULL = Size(4)
 
 def resume(settings: Settings) -> Iterator[Table]:
     for degree in settings.degrees:
-        yield _resume_table(settings, _FULL, degree, "Resume through a Trainer")
+        yield _resume_table(settings, _FULL, degree, "Resume through a Trainer", with_folder=settings.device == "cpu")
 
 
 def small(settings: Settings) -> Iterator[Table]:
@@ -179,7 +192,7 @@ def save(settings: Settings) -> Iterator[Table]:
 
         def write(trainer: L.Trainer) -> None:
             trainer.save_checkpoint(target)
-            if until_on_disk and trainer.is_global_zero:
+            if until_on_disk and trainer.is_global_zero and os.path.isfile(target):  # a folder is synced by torch
                 with open(target, "rb") as file:
                     os.fsync(file.fileno())
 
@@ -190,27 +203,36 @@ def save(settings: Settings) -> Iterator[Table]:
 
         trainer = settings.trainer(strategy(), callbacks=[Save()], max_epochs=1)
         trainer.fit(Llama(size), torch.utils.data.DataLoader(torch.zeros(1, 8).long()), ckpt_path=source)
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and os.path.isdir(target):  # the resume case checks the values of such a folder
+            assert sum(file.stat().st_size for file in Path(target).iterdir()) > 0.99 * os.path.getsize(source)
+        elif trainer.is_global_zero:
             expected, found = _tensors_in(source), _tensors_in(target)
             assert found.keys() == expected.keys() and all(torch.equal(found[key], expected[key]) for key in expected)
         return cleared(samples[0])
 
     def cleared(sample: Sample) -> Sample:
         if dist.get_rank() == 0:
-            os.remove(target)
+            shutil.rmtree(target) if os.path.isdir(target) else os.remove(target)
             os.sync()
         return sample
 
     contenders = {
         OURS: partial(saved_by, TensorParallelStrategy),
+        'write_from="striped"': partial(saved_by, partial(TensorParallelStrategy, write_from="striped")),
+    }
+    if settings.device == "cpu":
+        contenders[STOCK_FOLDER] = partial(saved_by, ModelParallelStrategy)
+    others = {
         STOCK: partial(saved_by, partial(ModelParallelStrategy, save_distributed_checkpoint=False)),
         "plain write and sync": lambda: cleared(
             Meter().measure(partial(loaders.plain_write, target, os.path.getsize(source)))
         ),
         "stall with async_save": partial(saved_by, partial(TensorParallelStrategy, async_save=True), False),
     }
-    samples = launch(degree := settings.degrees[0], partial(in_turns, contenders, settings.repeats), settings.device)
-    yield f"Save through a Trainer, TP={degree}", os.path.getsize(source), samples
+    for degree in settings.degrees:
+        chosen = contenders | others if degree == settings.degrees[0] else contenders
+        samples = launch(degree, partial(in_turns, chosen, settings.repeats), settings.device)
+        yield f"Save through a Trainer, TP={degree}", os.path.getsize(source), samples
 
 
 def step(settings: Settings) -> Iterator[Table]:

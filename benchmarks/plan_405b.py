@@ -1,23 +1,34 @@
-"""Plans a load of Llama-3.1-405B with Adam state on 1,024 ranks, in this one process, and models its duration."""
+"""Plans loads and saves of Llama-3.1-405B with Adam state on 1,024 ranks, in one process, and models their time."""
 
 import argparse
 import itertools
 import math
 import resource
 import time
+from typing import NamedTuple
 
+import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._base.options import BUFFER_BYTES
+from lightning_tp_ckpt._checkpoint.pages import PagePlanner
 from lightning_tp_ckpt._comm.planner import Job, Planner
 from lightning_tp_ckpt._comm.sharding_table import ShardingTable
+from lightning_tp_ckpt._comm.staging import page_bytes, request_bytes, tune_load
+from lightning_tp_ckpt._comm.stripes import plan_striped_read
+from lightning_tp_ckpt._formats.outputs import DiskOutput
+from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem
 from lightning_tp_ckpt._sharding.layout import layout_for
 
 LAYERS, WIDTH, HIDDEN, KV, VOCAB = 126, 16384, 53248, 1024, 128256
 WORLD, PER_HOST, DEGREE = 1024, 8, 8
-BUCKET_BYTES = 256 * 2**20 // 19  # what the default buffer gives on GPUs
+HOSTS = [rank // PER_HOST for rank in range(WORLD)]
+BUCKET_BYTES = tune_load(BUFFER_BYTES, distant=False, device=torch.device("cuda"), ordered=False).bucket_bytes
+WAYS = ("rank 0 loads", "striped load", "striped save")
 LAYER = {"q": (WIDTH, WIDTH, 0), "k": (KV, WIDTH, 0), "v": (KV, WIDTH, 0), "o": (WIDTH, WIDTH, 1)}
-LAYER |= {"flow": (HIDDEN, WIDTH, 0), "up": (HIDDEN, WIDTH, 0), "down": (WIDTH, HIDDEN, 1)}
+LAYER |= {"gate": (HIDDEN, WIDTH, 0), "up": (HIDDEN, WIDTH, 0), "down": (WIDTH, HIDDEN, 1)}
 LAYER |= {"norm1": (WIDTH, None), "norm2": (WIDTH, None)}
 LAYOUTS = {
     "TP8 x DP128": (1, False),
@@ -46,32 +57,60 @@ def exchanged(stages: int, fsdp: bool) -> tuple[ShardingTable, dict[tuple[str, s
     return ShardingTable(descriptions, [place[0] for place in places], positions), sizes
 
 
-def plan(layout: str, rank: int) -> tuple[float, int, int]:
-    """The seconds that planning takes, the bytes that the rank sends, and the size of the file."""
+class Plan(NamedTuple):
+    """What one rank's plan took to make, and the bytes that it moves."""
+
+    seconds: float
+    size: int
+    stored: int
+    """To or from storage."""
+    sent: int
+    received: int
+
+
+@without_collection()
+def plan(layout: str, rank: int, way: str = WAYS[0]) -> Plan:
     started = time.perf_counter()
     table, sizes = exchanged(*LAYOUTS[layout])
     jobs = [Job(shard_map, size) for key, size in sizes.items() for shard_map in table.shard_maps(key, range(WORLD))]
-    buckets = Planner(rank, 0, [r // PER_HOST for r in range(WORLD)], BUCKET_BYTES, gathering=False).plan(jobs)
-    seconds = time.perf_counter() - started
-    sent = sum(program.messages[op.message].nbytes for _, program in buckets for op in program.ops if op.send)
-    return seconds, sent, sum(math.prod(job.shard_map.shape) * job.itemsize for job in jobs)
+    if way == "rank 0 loads":
+        buckets = Planner(rank, 0, HOSTS, BUCKET_BYTES, gathering=False).plan(jobs)
+    elif way == "striped load":
+        settings = {"bucket_bytes": BUCKET_BYTES, "request_bytes": request_bytes(distant=False)}
+        buckets, _ = plan_striped_read(rank, range(WORLD), HOSTS, jobs, **settings)
+    else:
+        dtypes = {2: torch.bfloat16, 4: torch.float32}
+        items = {WriteItem(n, job.shard_map.shape, dtypes[job.itemsize]): job for n, job in enumerate(jobs)}
+        planner = PagePlanner([FileLayout(list(items))], items, HOSTS, page_bytes(BUFFER_BYTES))
+        buckets = planner.plan(rank, planner.striped(range(WORLD), [DiskOutput.stripe_bytes], in_order=False)).buckets
+    seconds, moved = time.perf_counter() - started, {True: 0, False: 0}
+    for bucket in buckets:
+        for op in bucket.program.ops:
+            moved[op.send] += bucket.program.messages[op.message].nbytes
+    size = sum(math.prod(job.shard_map.shape) * job.itemsize for job in jobs)
+    stored = sum(bucket.program.chunk_bytes for bucket in buckets if bucket.io_rank == rank)
+    return Plan(seconds, size, stored, moved[True], moved[False])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--disk", type=float, default=6, help="rank 0's read rate, in GB/s")
-    parser.add_argument("--network", type=float, default=25, help="each rank's send rate, in GB/s")
-    rates = parser.parse_args()
+    parser.add_argument("--disk", type=float, default=6, help="each host's storage rate, in GB/s")
+    parser.add_argument("--network", type=float, default=25, help="each rank's rate in each direction, in GB/s")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[0, 9, 513, 1023], help="whose plans are made")
+    settings = parser.parse_args()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print("| layout | slowest plan | file | rank 0 sends | busiest rank sends | modelled load |")
+    print("| layout | way | slowest plan | most storage I/O | most sent or received | modelled transfer |")
     print("|---|---|---|---|---|---|")
-    for layout in LAYOUTS:
-        seconds, sent, (size, *_) = zip(*(plan(layout, rank) for rank in (0, 1, 8, 9, 513, 1023)), strict=True)
-        minutes = max(size / rates.disk, max(sent) / rates.network) / 1e9 / 60
-        terabytes = " | ".join(f"{count / 1e12:.2f} TB" for count in (size, sent[0], max(sent)))
-        print(f"| {layout} | {max(seconds):.1f} s | {terabytes} | {minutes:.0f} min |")
+    for layout, way in itertools.product(LAYOUTS, WAYS):
+        plans = [plan(layout, rank, way) for rank in settings.ranks]
+        stored, moved = max(p.stored for p in plans), max(max(p.sent, p.received) for p in plans)
+        of_host = stored * (1 if way == "rank 0 loads" else PER_HOST)
+        seconds = max(of_host / settings.disk, moved / settings.network) / 1e9
+        amounts = f"{stored / 1e9:,.1f} GB | {moved / 1e9:,.1f} GB"
+        print(f"| {layout} | {way} | {max(p.seconds for p in plans):.1f} s | {amounts} | {seconds:.1f} s |", flush=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"\nPeak memory: {peak / 1024:.0f} MiB, of which the imports take {before / 1024:.0f} MiB")
+    print(f"\nThe file has {plans[0].size / 1e12:.2f} TB.", end=" ")
+    print(f"Peak memory: {peak / 1024:.0f} MiB, of which the imports take {before / 1024:.0f} MiB.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 import cases
 import experts
 import network
+import storage
 import torch
 import torch._dynamo  # optimizers import it on first use, and that is no part of a resume
 from cases import OURS, STOCK, Settings, Table
@@ -16,30 +17,44 @@ from harness import MIB
 CASES = {
     case.__name__: case for case in (cases.weights, cases.resume, cases.small, cases.save, cases.step, cases.scale)
 }
-CASES |= {case.__name__: case for case in (network.replicas, network.link, experts.experts)}
+CASES |= {
+    case.__name__: case for case in (network.replicas, network.link, storage.limited, storage.s3, experts.experts)
+}
 
 
 def show(table: Table) -> None:
     title, size, samples = table
     print(f"\n### {title}" + (f" ({size / MIB:,.0f} MiB)" if size else ""))
-    print("\n| | seconds | x ours | extra MiB, worst rank | sent, in files |\n|---|---|---|---|---|")
+    print("\n| | seconds | x the first | extra MiB, worst rank | sent, in files |\n|---|---|---|---|---|")
+    first = next(iter(samples.values()))
     for name, sample in samples.items():
         rest = f"{sample.extra_mib:,.0f} | {sample.sent_bytes / size:.2f}" if size else " | "
-        print(f"| {name} | {sample.seconds:.3f} | {sample.seconds / samples[OURS].seconds:.2f} | {rest} |", flush=True)
+        print(f"| {name} | {sample.seconds:.3f} | {sample.seconds / first.seconds:.2f} | {rest} |", flush=True)
 
 
 def draw(tables: list[Table], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [(title.split(" (")[0], found) for title, size, found in tables if size and STOCK in found][::-1]
-    figure = Figure(figsize=(8, 0.9 + 0.42 * len(rows)), layout="constrained")
-    axes = figure.subplots()
+    curves = {title.split(",")[0]: found for title, _, found in tables if title.endswith(storage.S3_TITLE)}
+    figure = Figure(figsize=(11 if curves else 8, max(3.0, 0.9 + 0.42 * len(rows))), layout="constrained")
+    axes, *others = figure.subplots(1, 1 + bool(curves), squeeze=False, width_ratios=[3, 2][: 1 + bool(curves)])[0]
     ratios = [found[STOCK].seconds / found[OURS].seconds for _, found in rows]
     bars = axes.barh([title for title, _ in rows], ratios, color="#3b6fb6")
     axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("times as fast as stock ModelParallelStrategy")
-    axes.spines[["top", "right"]].set_visible(False)
+    for by_hosts in others:
+        for label, found in curves.items():
+            by_hosts.plot(
+                [int(name.split()[0]) for name in found], [s.seconds for s in found.values()], "o-", label=label
+            )
+        by_hosts.set(
+            title=storage.S3_TITLE, xlabel="hosts", ylabel="seconds", xticks=storage.HOST_COUNTS, ylim=(0, None)
+        )
+        by_hosts.legend(frameon=False)
+    for each in figure.axes:
+        each.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 

@@ -10,9 +10,10 @@ from programs import ROOT, python
 
 
 def test_the_benchmark_at_toy_size():
-    cases = ("weights", "small", "save", "step", "scale", "replicas")
+    cases = ("weights", "small", "save", "step", "scale", "replicas", "limited")
     output = python(ROOT / "benchmarks/run.py", *cases, "--tiny", "--repeats=1", "--chart=chart.png", deadline=500)
-    assert output.count("| lightning_tp_ckpt |") == output.count("###") == 12
+    assert output.count("| lightning_tp_ckpt |") == output.count("###") == 15
+    assert all(float(share) <= 1.05 for share in re.findall(r"([\d.]+) files in all", output))
     assert float(re.search(r"rank 0 sends ([\d.]+) files", output)[1]) <= 1.05
     assert Path("chart.png").stat().st_size
 
@@ -27,5 +28,17 @@ def test_the_gpu_benchmark_checks_values_on_the_simulator_and_prints_no_figure()
 
 
 def test_among_1024_ranks_the_reader_sends_a_405b_model_once():
-    _, sent, size = plan_405b.plan("TP8 x DP128", rank=0)
-    assert size == 405_853_388_800 * (2 + 4 + 4) == sent
+    plan = plan_405b.plan("TP8 x DP128", rank=0)
+    assert plan.size == 405_853_388_800 * (2 + 4 + 4) == plan.sent
+
+
+@pytest.mark.parametrize("way", plan_405b.WAYS[1:])
+def test_among_1024_ranks_a_stripe_is_an_equal_share(way):
+    plan = plan_405b.plan("TP8 x PP16 x FSDP8", rank=513, way=way)
+    assert plan.stored == pytest.approx(plan.size / 1024, rel=0.04)
+
+
+@pytest.mark.slow
+def test_the_other_cases_at_toy_size():
+    output = python(ROOT / "benchmarks/run.py", "resume", "s3", "--tiny", "--repeats=1", "--chart=c.png", deadline=500)
+    assert output.count("| lightning_tp_ckpt |") == output.count("| 4 hosts |") == 2

@@ -10,7 +10,11 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from lightning_tp_ckpt._comm.planner import ALIGN, Job, Planner, ShardMap, route
+from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._checkpoint.pages import PagePlanner
+from lightning_tp_ckpt._comm.planner import ALIGN, Bucket, Job, Planner, Program, ShardMap, route
+from lightning_tp_ckpt._comm.stripes import plan_striped_read
+from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem
 from lightning_tp_ckpt._sharding.layout import layout_for
 
 
@@ -62,14 +66,39 @@ def replay(plans, deliver):
         assert moved, "deadlock"
 
 
-def scenario(seed, gathering):
-    rng = random.Random(seed)
+def aligned(plans):
+    """Striped plans, with an empty bucket wherever a rank has no part in another's. No rank's order changes."""
+    keyed = [{(bucket.round, bucket.io_rank): bucket for bucket in plan} for plan in plans]
+    assert all(
+        len(found) == len(plan) and list(found) == sorted(found) for found, plan in zip(keyed, plans, strict=True)
+    )
+    keys, nothing = sorted(set().union(*keyed)), Program([], [], [], [], 0, 0)
+    return [[found.get(key, Bucket((), nothing, key[1], key[0])) for key in keys] for found in keyed]
+
+
+def random_cluster(rng):
+    """The ranks' hosts, some I/O ranks, and five tensors as `random_tensor` gives them."""
     mesh = rng.choice([1, 1, 2]), rng.randint(1, 4), rng.randint(1, 4)
     world, per_host = math.prod(mesh), rng.choice([1, 2, 3, 8])
-    hosts = [rank // per_host for rank in range(world)]
-    wholes, jobs, shares = zip(*(random_tensor(rng, mesh) for _ in range(5)), strict=True)
-    budget = rng.choice([256, 2048, 2**20])
-    plans = [Planner(rank, 0, hosts, budget, gathering).plan(jobs) for rank in range(world)]
+    tensors = zip(*(random_tensor(rng, mesh) for _ in range(5)), strict=True)
+    io_ranks = [0, *sorted(rng.sample(range(1, world), rng.choice([world - 1, world // 2])))]
+    return [rank // per_host for rank in range(world)], io_ranks, *tensors
+
+
+def scenario(seed, gathering, striped=False):
+    rng = random.Random(seed)
+    hosts, readers, wholes, jobs, shares = random_cluster(rng)
+    budget, ranks = rng.choice([256, 2048, 2**20]), range(len(hosts))
+    if striped:
+        sizes = {"bucket_bytes": budget, "request_bytes": 128, "undivided": {rng.randrange(5)}}
+        plans = aligned([plan_striped_read(rank, readers, hosts, jobs, **sizes)[0] for rank in ranks])
+        read = [bucket for rank in ranks for bucket in plans[rank] if bucket.io_rank == rank]
+        assert {bucket.io_rank for bucket in read} <= set(readers)
+        assert sum(chunk.box.numel for bucket in read for chunk in bucket.program.chunks) == sum(
+            map(torch.numel, wholes)
+        )
+    else:
+        plans = [Planner(rank, 0, hosts, budget, gathering).plan(jobs) for rank in ranks]
     for bucket in itertools.chain(*plans):
         parts = sum(len(message.parts) for message in bucket.program.messages)
         assert bucket.program.chunk_bytes <= budget and bucket.program.scratch_bytes <= budget + ALIGN * parts
@@ -81,9 +110,9 @@ def locate(bucket, part):
     return bucket.jobs[chunk.job], chunk.box
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_every_element_reaches_each_owner_exactly_once(seed):
-    hosts, wholes, shares, plans = scenario(seed, gathering=False)
+@pytest.mark.parametrize(("seed", "striped"), [(seed, seed >= 150) for seed in range(230)])
+def test_every_element_reaches_each_owner_exactly_once(seed, striped):
+    hosts, wholes, shares, plans = scenario(seed, gathering=False, striped=striped)
     got = [{rank: torch.zeros_like(share) for rank, share in owners.items()} for owners in shares]
     payloads, from_hub, entries = {}, Counter(), Counter()
 
@@ -98,17 +127,19 @@ def test_every_element_reaches_each_owner_exactly_once(seed):
         theirs, ours = plans[sender][number], plans[receiver][number]
         message = theirs.program.messages[sent]
         assert message.nbytes == ours.program.messages[received].nbytes
-        values = [read(theirs, part) for part, _ in message.parts] if sender == 0 else payloads[sender, number, sent]
+        reads = sender == theirs.io_rank
+        values = [read(theirs, part) for part, _ in message.parts] if reads else payloads[sender, number, sent]
         payloads[receiver, number, received] = values
         for (part, _), value in zip(ours.program.messages[received].parts, values, strict=True):
             store(receiver, ours, part, value)
             name = locate(ours, part)[0], int(value.flatten()[0])
-            from_hub[name] += sender == 0
+            from_hub[name] += reads
             entries[name, hosts[receiver]] += hosts[sender] != hosts[receiver]
 
-    for bucket in plans[0]:
-        for part in bucket.program.own:
-            store(0, bucket, part, read(bucket, part))
+    for rank, plan in enumerate(plans):
+        for bucket in plan:
+            for part in bucket.program.own:
+                store(rank, bucket, part, read(bucket, part))
     replay(plans, deliver)
     for owners, results in zip(shares, got, strict=True):
         for rank, share in owners.items():
@@ -139,6 +170,44 @@ def test_a_save_gathers_every_element_once_and_in_file_order(seed):
             written[bucket.jobs[chunk.job]].append(chunk.box.of(got[bucket.jobs[chunk.job]]).flatten())
     for whole, chunks in zip(wholes, written, strict=True):
         assert torch.equal(torch.cat(chunks), whole.flatten() + 1)
+
+
+@pytest.mark.parametrize("seed", range(230, 310))
+def test_a_striped_save_writes_every_byte_once_in_whole_stripes(seed):
+    rng = random.Random(seed)
+    hosts, writers, wholes, jobs, shares = random_cluster(rng)
+    items = [WriteItem(number, tuple(whole.shape), torch.int64) for number, whole in enumerate(wholes)]
+    held = [number for number, item in enumerate(items) if item.nbytes]
+    layout, unit = FileLayout(items, header := bytes(8 * rng.randrange(20))), rng.choice([64, 1024])
+    planner = PagePlanner(
+        [layout], {items[n]: jobs[n]._replace(itemsize=8) for n in held}, hosts, rng.choice([512, 4096])
+    )
+    stripes = planner.striped(writers, [unit], in_order=rng.random() < 0.5)
+    assert all(stripe.start % unit == 0 and stripe.writer in writers for stripe in stripes)
+    saves = [planner.plan(rank, stripes) for rank in range(len(hosts))]
+    plans = aligned([save.buckets for save in saves])
+    own = {(b.round, rank): b for rank, plan in enumerate(plans) for b in plan if b.io_rank == rank}
+    chunks = {key: [torch.zeros(c.box.size, dtype=torch.int64) for c in b.program.chunks] for key, b in own.items()}
+
+    def store(bucket, part, rank, theirs, their_part):
+        share = shares[held[locate(theirs, their_part)[0]]][rank]
+        part.inside.of(chunks[bucket.round, bucket.io_rank][part.chunk]).add_(their_part.local.of(share) + 1)
+
+    def deliver(number, sender, sent, receiver, received):
+        ours, theirs = plans[receiver][number], plans[sender][number]
+        pairs = zip(ours.program.messages[received].parts, theirs.program.messages[sent].parts, strict=True)
+        for (part, _), (their_part, _) in pairs:
+            store(ours, part, sender, theirs, their_part)
+
+    replay(plans, deliver)
+    file = bytearray(layout.size)
+    for (round, rank), bucket in own.items():
+        for part in bucket.program.own:
+            store(bucket, part, rank, bucket, part)
+        for number, start, data in planner.contents(saves[rank].pages[round], chunks[round, rank]):
+            file[layout.offsets[number] + start : layout.offsets[number] + start + len(data)] = data
+    assert file == header + b"".join(byte_view(whole + 1) for whole in wholes)
+    assert sum(page.stop - page.start for save in saves for page in save.pages) == layout.size
 
 
 def test_the_replay_does_find_a_deadlock():

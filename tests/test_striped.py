@@ -10,10 +10,12 @@ import zipfile
 from pathlib import Path
 
 import fsspec
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from models import PLAN, Fsdp, Net, assert_same, fit, saved, shard, step, weights
+from devices import new_connections
+from models import PLAN, Fsdp, Net, SelfSharding, assert_same, fit, saved, shard, step, weights
 from ranks import DIED, failure, logged, peak_growth, run
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -311,6 +313,34 @@ def test_a_trainer_saves_and_resumes_striped(tmp_path, async_save):
     assert_same(dict(saved("a.ckpt")["state_dict"]), trained)
     assert_same(resumed, trained)
     assert async_save or any("written by" in line for line in lines)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("async_save", [False, True])
+def test_under_nccl_with_no_new_connection_on_one_host(tmp_path, async_save):
+    settings = {"read_from": "striped", "async_save": async_save, "buffer_bytes": 2**23, **STRIPED}
+    settings |= {"tensor_parallel_size": 2, "data_parallel_size": 2}
+
+    class SaveAndLoad(L.Callback):
+        def on_train_end(self, trainer, module):
+            self.trained = {key: value.cpu() for key, value in weights(module).items()}
+            with new_connections() as self.made:
+                trainer.save_checkpoint(tmp_path / "a.ckpt")
+                trainer.strategy._saver.wait()
+                for parameter in module.parameters():
+                    parameter.detach().zero_()
+                self.report = load_checkpoint(tmp_path / "a.ckpt", module, read_from="striped", buffer_bytes=2**23)
+            assert_same({key: value.cpu() for key, value in weights(module).items()}, self.trained)
+
+    def main(_):
+        callbacks = {"callbacks": [probe := SaveAndLoad()], "enable_checkpointing": False}
+        fit(SelfSharding(HIDDEN - 1), settings, accelerator="cuda", max_steps=1, **callbacks)
+        return probe.trained, probe.made, probe.report.bytes_read
+
+    trained, made, counts = zip(*run(4, main, backend="nccl"), strict=True)
+    assert_same(dict(torch.load("a.ckpt", map_location="cpu")["state_dict"]), trained[0])
+    assert zipfile.ZipFile("a.ckpt").testzip() is None and made == ([],) * 4
+    assert_shared(counts, sum(tensor.nbytes for tensor in trained[0].values()))
 
 
 def test_memory_does_not_grow_with_the_checkpoint(tmp_path):
