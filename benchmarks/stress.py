@@ -7,9 +7,11 @@ A restart is itself the next victim, until one gets to the end. Runs with differ
 
 import argparse
 import collections
+import functools
 import gc
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import shutil
@@ -19,13 +21,16 @@ import tempfile
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from pathlib import Path
 
 import lightning as L
 import stress_job
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
-from stress_job import FORMATS, STORAGES, Job, Strike
+from lightning.fabric.utilities import registry
+from stress_job import FORMATS, IO_RANKS, STORAGES, Job, Strike
 
 LAYOUTS = [(1, 2), (2, 1), (1, 2), (2, 1), (2, 2)]  # replicas and degree; four ranks cost the most, so are rarer
 SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1]
@@ -58,7 +63,7 @@ def launch(job: Job, strike: Strike | None, resume: str | None, folder: Path, de
             is_dead = any(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) for pid in pids)
             if is_dead or "requeued" in names or all(f"end{rank}" in names for rank in range(job.world)):
                 break
-            time.sleep(0.02)
+            time.sleep(0.01)
         else:
             stress_job.note(notes, "hung", f"no end after {deadline} s")
     finally:
@@ -85,17 +90,18 @@ def draw_strike(job: Job, draws: random.Random, cpu_seconds: float) -> Strike:
     """Half are aimed at storage operations, where a kill does the most harm. `cpu_seconds` is a whole run's."""
     victims = tuple(draws.sample(range(job.world), draws.randint(1, job.world)))
     if draws.random() < 0.5:
-        operation = draws.randint(1, 60 if job.format == "sharded" else 20)
-        return Strike(draws.choice(SIGNALS), victims, 0, None, operation)
+        all_write = job.format == "sharded folder" or (job.io_ranks == "striped" and job.storage != "object store")
+        sender = draws.randrange(job.world) if all_write else 0
+        operation = draws.randint(1, 12 if sender else 70 if job.format == "sharded folder" else 30)
+        return Strike(draws.choice(SIGNALS), victims, sender, None, operation)
     return Strike(
         draws.choice(SIGNALS), victims, draws.randrange(job.world), draws.uniform(0.001, cpu_seconds / 3), None
     )
 
 
-def torment(
-    job: Job, unbroken: dict[str, str], draws: random.Random, limit: int, folder: Path, deadline: float
-) -> list[Strike]:
+def torment(job: Job, unbroken: dict[str, str], seed: float, limit: int, folder: Path, deadline: float) -> list[Strike]:
     """Strikes one job until it ends, or `limit` times. Returns the strikes that were delivered."""
+    draws = random.Random(seed)
     delivered: list[Strike] = []
     resume, floor = "last", 0  # no restart may begin before the last save that was complete
     while True:
@@ -129,9 +135,34 @@ def warm_up(folder: str) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    registry.entry_points = functools.cache(registry.entry_points)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     L.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **quiet).fit(stress_job.Model(0, 1))
     gc.freeze()
+
+
+def jobs(draws: random.Random) -> Iterator[Job]:
+    kinds = list(itertools.product(FORMATS, STORAGES, IO_RANKS))
+    draws.shuffle(kinds)
+    for kind in itertools.cycle(kinds):
+        yield Job(*kind, *draws.choice(LAYOUTS))
+
+
+def table(survived: list[tuple[Job, Strike]]) -> str:
+    """The counts, as docs/preemption.md shows them."""
+    rows = {
+        "Signal": [strike.signal.name for _, strike in survived],
+        "Moment": ["at a storage operation" if strike.operation else "at a random time" for _, strike in survived],
+        "Format": [job.format for job, _ in survived],
+        "Reads and writes": [job.io_ranks for job, _ in survived],
+        "Layout": [f"DP={job.replicas} x TP={job.degree}" for job, _ in survived],
+        "Storage": [job.storage for job, _ in survived],
+    }
+    lines = ["| By | Strikes |", "|---|---|"]
+    for title, names in rows.items():
+        counts = sorted(collections.Counter(names).items())
+        lines.append(f"| {title} | {'; '.join(f'{name}: {count}' for name, count in counts)} |")
+    return "\n".join(lines)
 
 
 def main() -> int:
@@ -139,36 +170,43 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=1000, help="kills and signals to deliver")
     parser.add_argument("--seed", type=int, default=0, help="fixes the jobs and the strikes, but not the timing")
     parser.add_argument("--per-job", type=int, default=20, help="the most strikes at one job")
+    parser.add_argument("--parallel", type=int, default=2, help="jobs that run at a time")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no job after this long")
-    parser.add_argument("--deadline", type=float, default=300, help="seconds after which a start counts as hung")
+    parser.add_argument("--deadline", type=float, default=120, help="seconds after which a start counts as hung")
     options = parser.parse_args()
     draws, started = random.Random(options.seed), time.monotonic()
-    kinds = list(itertools.product(FORMATS, STORAGES))
-    draws.shuffle(kinds)
-    unbroken: dict[tuple[int, int], dict[str, str]] = {}
-    counts: collections.Counter[str] = collections.Counter()
-    total = failures = 0
-    with tempfile.TemporaryDirectory() as scratch:
+    waiting = jobs(draws)
+    running: dict[Future[list[Strike]], tuple[Job, int, Path]] = {}
+    survived: list[tuple[Job, Strike]] = []
+    failures = 0
+    pool = ProcessPoolExecutor(options.parallel, multiprocessing.get_context("fork"))
+    with tempfile.TemporaryDirectory() as scratch, pool:
         warm_up(scratch)
-        for kind in itertools.cycle(kinds):
-            if total + failures >= options.count or time.monotonic() - started > 60 * options.minutes:
+
+        @functools.cache
+        def unbroken(replicas: int, degree: int) -> dict[str, str]:
+            plain = Job("one file", "local", "rank 0", replicas, degree)
+            return pool.submit(launch, plain, None, None, new_folder(scratch), options.deadline).result()
+
+        while True:
+            left = options.count - len(survived) - failures - sum(limit for _, limit, _ in running.values())
+            if left > 0 and len(running) < options.parallel and time.monotonic() - started < 60 * options.minutes:
+                job, limit, folder = next(waiting), min(options.per_job, left), new_folder(scratch)
+                arguments = unbroken(job.replicas, job.degree), draws.random(), limit, folder, options.deadline
+                running[pool.submit(torment, job, *arguments)] = job, limit, folder
+                continue
+            if not running:
                 break
-            job, folder = Job(*kind, *(layout := draws.choice(LAYOUTS))), new_folder(scratch)
-            if layout not in unbroken:
-                plain = Job("file", "local", *layout)
-                unbroken[layout] = launch(plain, None, None, new_folder(scratch), options.deadline)
-            try:
-                limit = min(options.per_job, options.count - total)
-                strikes = torment(job, unbroken[layout], random.Random(draws.random()), limit, folder, options.deadline)
-            except Failure as failure:
-                strikes, failures = [], failures + 1
-                print(f"FAILED: {failure}", flush=True)
-            shutil.rmtree(folder, ignore_errors=True)
-            total += len(strikes)
-            for strike in strikes:
-                counts.update([strike.signal.name, job.format, job.storage, "DP={} TP={}".format(*layout)])
-            print(f"{total}/{options.count} after {time.monotonic() - started:.0f} s: {job}", flush=True)
-    print(f"{total} kills and signals survived, {failures} jobs failed: {dict(sorted(counts.items()))}")
+            for done in wait(running, return_when=FIRST_COMPLETED).done:
+                job, _, folder = running.pop(done)
+                try:
+                    survived += [(job, strike) for strike in done.result()]
+                except Failure as failure:
+                    failures += 1
+                    print(f"FAILED: {failure}")
+                shutil.rmtree(folder, ignore_errors=True)
+                print(f"{len(survived)}/{options.count} after {time.monotonic() - started:.0f} s: {job}", flush=True)
+    print(f"{len(survived)} kills and signals survived, {failures} jobs failed\n\n{table(survived)}")
     return 1 if failures else 0
 
 

@@ -1,5 +1,6 @@
 """One rank of the small training job that stress.py kills, signals and restarts."""
 
+import itertools
 import os
 import signal
 import sys
@@ -19,20 +20,22 @@ from torch.utils.data import DataLoader
 
 from lightning_tp_ckpt import TensorParallelStrategy
 from lightning_tp_ckpt._formats import commit
+from lightning_tp_ckpt._formats.outputs import DiskOutput
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from faults import Bucket
+from faults import Bucket, before_disk_operations
 
 EPOCHS, BATCHES, SAVE_EVERY = 4, 4, 2
-FORMATS = {"file": {}, "async": {"async_save": True}, "sharded": {"save_distributed_checkpoint": True}}
-STORAGES = ("local", "no exchange", "object store")
-_WRITES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"}
+FORMATS = {"one file": {}, "async_save": {"async_save": True}, "sharded folder": {"save_distributed_checkpoint": True}}
+STORAGES = ("local", "no rename-exchange", "object store")
+IO_RANKS = {"rank 0": {}, "striped": {"read_from": "striped", "write_from": "striped"}}
 
 
 @dataclass(frozen=True)
 class Job:
     format: str
     storage: str
+    io_ranks: str
     replicas: int
     degree: int
 
@@ -93,7 +96,7 @@ class Striking(Checkpoint):
 
     def __init__(self, job: Job, strike: Strike | None, storage: Path, notes: Path) -> None:
         self._job, self._strike, self._storage, self._notes = job, strike, storage, notes
-        self._armed, self._operations, self._previous_save = False, 0, None
+        self._armed, self._operations, self._previous_save = False, itertools.count(1), None
 
     def setup(self, trainer: L.Trainer, *_: object, **__: object) -> None:
         if self._strike is None or trainer.global_rank != self._strike.sender:
@@ -103,13 +106,11 @@ class Striking(Checkpoint):
             signal.signal(signal.SIGPROF, self._deliver)
             signal.setitimer(signal.ITIMER_PROF, self._strike.cpu_seconds)
         else:
-            sys.addaudithook(self._count)
+            before_disk_operations(str(self._storage), self._count)
 
-    def _count(self, event: str, arguments: tuple[object, ...]) -> None:
-        if self._armed and event in _WRITES and str(self._storage) in str(arguments[:2]):
-            self._operations += 1
-            if self._operations == self._strike.operation:
-                self._deliver()
+    def _count(self, event: str) -> None:
+        if event != "os.listdir" and next(self._operations) == self._strike.operation:
+            self._deliver()
 
     def _deliver(self, *_: object) -> None:
         if self._armed:
@@ -125,7 +126,7 @@ class Striking(Checkpoint):
     def on_train_batch_end(self, trainer: L.Trainer, *_: object) -> None:
         if trainer.is_global_zero and trainer.global_step % SAVE_EVERY == 0:
             # A background write is complete once the next save has returned.
-            complete = self._previous_save if self._job.format == "async" else trainer.global_step
+            complete = self._previous_save if self._job.format == "async_save" else trainer.global_step
             self._previous_save = trainer.global_step
             if complete is not None:
                 note(self._notes, "saved", complete)
@@ -148,10 +149,11 @@ def main(rank: int, job: Job, strike: Strike | None, resume: str | None, folder:
     storage = folder / "storage"
     Bucket.root = str(storage)
     root = "bucket://run" if job.storage == "object store" else str(storage)
-    if job.storage == "no exchange":
+    if job.storage == "no rename-exchange":
         commit._exchange = lambda *_: False
-    plan = {"net.0": "colwise", "net.2": "rowwise"}
-    strategy = TensorParallelStrategy(tensor_parallel_size=job.degree, tp_plan=plan, **FORMATS[job.format])
+    DiskOutput.stripe_bytes = 1024  # so that every rank has a part of a file this small
+    plan, settings = {"net.0": "colwise", "net.2": "rowwise"}, FORMATS[job.format] | IO_RANKS[job.io_ranks]
+    strategy = TensorParallelStrategy(tensor_parallel_size=job.degree, tp_plan=plan, **settings)
     saving = ModelCheckpoint(
         root, every_n_train_steps=SAVE_EVERY, save_top_k=0, save_last=True, save_on_exception=True,
         enable_version_counter=False,
