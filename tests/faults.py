@@ -26,18 +26,23 @@ class Faults:
 
     def __init__(self):
         self.kind, self.left, self.struck = None, 0, False
+        self._listener = None
         self._lock = threading.Lock()  # several threads write
 
     @contextlib.contextmanager
-    def at(self, kind, count):
+    def at(self, kind, count, listener=None):
+        """`listener` is called before each operation."""
+        self._listener = listener
         self.kind, self.left, self.struck = kind, count, False
         try:
             yield
         finally:
-            self.kind = None
+            self.kind = self._listener = None
 
     @contextlib.contextmanager
     def operation(self):
+        if self._listener is not None:
+            self._listener()
         with self._lock:
             self.left -= 1
             strikes = self.kind is not None and (self.left == -1 or (self.left < 0 and self.kind == "outage"))
@@ -55,7 +60,7 @@ class Faults:
         """Counts operations on files under `folder` too. It cannot be undone, so call it in a forked process."""
 
         def count(_):
-            if self.kind is not None:
+            if self.kind is not None or self._listener is not None:
                 with self.operation():
                     pass
 

@@ -20,7 +20,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 from models import SelfSharding, fit
 from ranks import DIED, alone, run
-from test_remote import s3, s3_endpoint  # noqa: F401
 from transformers import BertConfig, BertModel
 
 from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint, save_checkpoint
@@ -89,6 +88,9 @@ class Site:
     def files(self):
         return sorted(str(path.relative_to(self.root)) for path in self.root.rglob("*") if path.is_file())
 
+    def sizes(self):
+        return {path: (status.st_ino, status.st_size) for path in self.root.rglob("*") for status in [path.stat()]}
+
     def keep(self, states):
         """Copies the files aside, unless `states` has the same ones but for their random tags."""
         key = tuple(sorted(re.sub("[0-9a-f]{8}", "", name) for name in self.files()))
@@ -114,6 +116,17 @@ class Site:
             return True, str(error)
         return FAULTS.struck, None
 
+    def moments(self, kind, state, save):
+        """The operations to strike. A kill leaves the same files at all those between two changes, so one will do."""
+        if kind != "kill":
+            return itertools.count()
+        self.restore(state)
+        seen = []
+        with FAULTS.at(None, 0, listener=lambda: seen.append(self.sizes())):
+            save()
+        changed = [count for count, sizes in enumerate(seen) if not count or sizes != seen[count - 1]]
+        return itertools.chain(changed, itertools.count(len(seen)))
+
     def sweep(self, format, name, number, kinds, states):
         """From each state, a fault of each kind at each operation of one save. Returns the states that result."""
         results = {}
@@ -121,7 +134,7 @@ class Site:
             self.restore(state)
             old = self.load(name)
             for kind in kinds:
-                for count in itertools.count():
+                for count in self.moments(kind, state, lambda: self.save(format, name, number)):
                     self.restore(state)
                     struck, error = self.strike(kind, count, lambda: self.save(format, name, number))
                     allowed = may_hold(error if struck else None, old, number)
@@ -153,6 +166,9 @@ class StripedSite(Site):
     def save(self, *arguments):
         save = functools.partial(super().save, *arguments)
         save() if dist.is_initialized() else run(2, lambda _: save())
+
+    def moments(self, *_):
+        return itertools.count()
 
     def strike(self, kind, count, save):
         """Every rank that lives must come back, and with the same words."""
@@ -255,7 +271,7 @@ def test_any_fault_at_each_step_of_either_writer_in_each_format(format, victim):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
-def test_any_fault_at_each_request_of_either_writer_of_a_striped_upload(s3, victim):  # noqa: F811
+def test_any_fault_at_each_request_of_either_writer_of_a_striped_upload(s3, victim):
     url, _ = s3
     request = s3fs.S3FileSystem.call_s3
 
