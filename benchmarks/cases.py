@@ -102,12 +102,15 @@ def weights(settings: Settings) -> Iterator[Table]:
         )
 
     def cold() -> dict[str, Sample]:
-        def read() -> Sample:
+        def read(*how: int) -> Sample:
             evict(path)
-            return Meter().measure(partial(loaders.plain_read, path))
+            return Meter().measure(partial(loaders.plain_read, path, *how))
 
         load = checked(settings.sharded(size), ours, path, before=partial(evict, path))
-        return in_turns({OURS: load, "plain read": read}, settings.repeats)
+        contenders = {OURS: load, "plain read": read, "plain read, 4 threads": partial(read, 0, 4)}
+        if not settings.tiny:  # not every file system has it
+            contenders["direct I/O, 4 threads"] = partial(read, os.O_DIRECT, 4)
+        return in_turns(contenders, settings.repeats)
 
     for title, case in (("Weights", warm), ('Weights, read_from="all"', everyone), ("Weights, cold cache", cold)):
         for degree in settings.degrees:

@@ -1,7 +1,9 @@
 """Ways to get weights from one file into a sharded model. Each takes the model and the file's path."""
 
+import mmap
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -87,12 +89,17 @@ def huggingface_reader(model: Llama, folder: str) -> None:
     dcp.load(model.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(folder))
 
 
-def plain_read(path: str) -> None:
+def plain_read(path: str, flags: int = 0, threads: int = 1) -> None:
+    """Rank 0 reads the file and keeps nothing. `flags` may ask for direct I/O, which bypasses the page cache."""
+
+    def read(number: int) -> None:
+        with open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file, mmap.mmap(-1, _MESSAGE) as buffer:
+            for at in range(number * _MESSAGE, os.path.getsize(path), threads * _MESSAGE):
+                os.preadv(file.fileno(), [buffer], at)
+
     if dist.get_rank() == 0:
-        buffer = bytearray(_MESSAGE)
-        with open(path, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, range(threads)))
 
 
 def plain_write(path: str, size: int) -> None:

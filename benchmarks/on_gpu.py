@@ -4,6 +4,7 @@ With a CPU-only torch it runs on the CUDA simulator at toy sizes, to check its o
 """
 
 import argparse
+import gc
 import os
 import subprocess
 import sys
@@ -94,6 +95,8 @@ def main() -> int:
     import torch._dynamo  # optimizers import it on first use, and that is no part of a resume
 
     status = tests.wait() if tests else 0
+    if simulated:  # nothing is measured, so the ranks need not collect garbage among all imports
+        gc.freeze()
     if arguments.cases:
         run_cases(list(arguments.cases), 1 if simulated else arguments.repeats, arguments.folder, simulated)
     if tests:

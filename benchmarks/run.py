@@ -1,6 +1,7 @@
 """Measures loads, saves and steps against other ways to do them. docs/performance.md describes the method."""
 
 import argparse
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -71,6 +72,8 @@ def main() -> None:
         parser.error(f"unknown cases: {', '.join(unknown)}")
     torch.set_num_threads(1)  # a process with a thread pool cannot be forked safely
     print(f"torch {torch.__version__}, {os.cpu_count()} cores, {arguments.device}, median of {arguments.repeats}")
+    if arguments.tiny:  # nothing is measured, so the ranks need not collect garbage among all imports
+        gc.freeze()
     tables = []
     for name in arguments.cases:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

@@ -54,8 +54,8 @@ def limited(settings: Settings) -> Iterator[Table]:
 
     def case() -> list[tuple[dict[str, Sample], list[int]]]:
         model, disk, counts = settings.sharded(size), Throttle(DISK_RATE), {}
-        for name in ("preadv", "pwritev"):  # all that the package reads or writes on a disk passes through these
-            setattr(os, name, lambda *args, call=getattr(os, name): disk.take(call(*args)))
+        read, write = os.preadv, os.pwritev  # all that the package reads or writes on a disk passes through these
+        os.preadv, os.pwritev = (lambda *args: disk.take(read(*args))), (lambda *args: disk.take(write(*args)))
 
         def counted(key: object, contender: Callable[[], Sample]) -> Sample:
             before, sample, counts[key] = disk.count, contender(), [0] * RANKS

@@ -43,7 +43,7 @@ def transfer(kind, shares, **io):
             jobs.append(Job(ShardMap(layout, [(rank, () if dim is None else (rank,)) for rank in range(WORLD)]), 4))
         device = wire_device(True, shares)
         tuning = tune_load(2**20, distant=False, device=device, ordered=False)
-        tuning = tuning if kind is Scatter else tune_save(2**20, 0, distant=False, ordered=True)
+        tuning = tuning if kind is Scatter else tune_save(2**20, 0, part_bytes=0, ordered=True)
         tuning = tuning._replace(bucket_bytes=1200, buffers=3)
         buckets = Planner(control.rank, 0, control.hosts, tuning.bucket_bytes, gathering=kind is Gather).plan(jobs)
         moving = kind(control, range(WORLD), buckets, shares, [torch.float32] * len(jobs), device, tuning, **io)

@@ -153,11 +153,12 @@ class SaveSession:
         if self._snapshot is not None:
             self._snapshot.wait()
         page_writer = PageWriter(self._layouts, outputs, pages)
-        ordered, distant = any(o.stripe_bytes is None for o in outputs), any(o.distant for o in outputs)
+        ordered = any(output.stripe_bytes is None for output in outputs)
+        part_bytes = max((output.stripe_bytes or 0 for output in outputs if output.distant), default=0)
         staged = max((b.program.chunk_bytes + b.program.scratch_bytes for b in buckets), default=0)
         transfer = Gather(
             *(control, range(control.size), buckets, self._shares, self._dtypes, self._device),
-            tune_save(self.options.buffer_bytes, staged, distant=distant, ordered=ordered),
+            tune_save(self.options.buffer_bytes, staged, part_bytes=part_bytes, ordered=ordered),
             group=None if self._snapshot is None else control.group,
             striped=len(self._writers) > 1,
             rounds=rounds,

@@ -140,7 +140,15 @@ class Planner:
         self._alone: dict[Job, list[Program]] = {}
         self._shared: dict[tuple[Job, ...], Program] = {}
         self._of_boxes: dict[tuple[tuple[Job, Box], ...], Program] = {}
+        self._box_cuttings: dict[tuple[Job, Box], _Cutting] = {}
         self._hops: dict[Ranks, list[tuple[int, int, int, int]]] = {}
+
+    def for_io_rank(self, io_rank: int) -> "Planner":
+        """This rank's planner for the buckets of another I/O rank."""
+        planner = Planner(self._rank, io_rank, self._hosts, self._capacity, self._gathering)
+        if not self._gathering and self._rank not in (io_rank, self._io_rank):  # it receives what it holds, from any
+            planner._box_cuttings = self._box_cuttings
+        return planner
 
     def bucket(self, jobs: Sequence[Job], boxes: Sequence[tuple[int, Box]], round: int) -> Bucket:
         """The bucket that has one chunk for each of these boxes, which come with the numbers of their jobs.
@@ -149,8 +157,11 @@ class Planner:
         """
         key = tuple((jobs[number], box) for number, box in boxes)
         if key not in self._of_boxes:
-            cuttings = [self._cutting(box, job.shard_map.slices_in_rows(box), job.itemsize) for job, box in key]
-            self._of_boxes[key] = self._compile(list(enumerate(cuttings)))
+            known = self._box_cuttings
+            for job, box in key:
+                if (job, box) not in known:
+                    known[job, box] = self._cutting(box, job.shard_map.slices_in_rows(box), job.itemsize)
+            self._of_boxes[key] = self._compile([(number, known[pair]) for number, pair in enumerate(key)])
         return Bucket(tuple(number for number, _ in boxes), self._of_boxes[key], self._io_rank, round)
 
     def plan(self, jobs: Sequence[Job]) -> list[Bucket]:

@@ -83,15 +83,15 @@ def page_bytes(buffer_bytes: int) -> int:
     return 2 ** min(_BUCKET, buffer_bytes // (5 * _LEAST_BUFFERS)).bit_length() // 2
 
 
-def tune_save(buffer_bytes: int, staged_bytes: int, *, distant: bool, ordered: bool) -> Tuning:
+def tune_save(buffer_bytes: int, staged_bytes: int, *, part_bytes: int, ordered: bool) -> Tuning:
     """As `tune_load`, for one writer, whose largest bucket takes `staged_bytes` as it arrives.
 
-    An upload holds a bucket twice more, as a part and as the client's copy.
+    `part_bytes` is the size of an upload's parts, or else zero. Each thread holds one, and the client a copy of it.
     """
     bucket_bytes = page_bytes(buffer_bytes)
-    each = max(1, 2 * bucket_bytes, staged_bytes) + 2 * bucket_bytes * distant
-    buffers = min(_MOST_BUFFERS, (buffer_bytes - 4 * bucket_bytes) // each)
-    threads = 1 if ordered else max(1, buffers - 2 if distant else min(buffers - 2, max(2, _cores())))
+    staged_bytes = max(1, 2 * bucket_bytes, staged_bytes)
+    affordable = (buffer_bytes - 4 * bucket_bytes - 2 * staged_bytes) // (staged_bytes + 2 * part_bytes)
+    threads = 1 if ordered else max(1, min(affordable, _MOST_BUFFERS if part_bytes else max(2, _cores())))
     return Tuning(bucket_bytes, threads + 2, threads, 0)
 
 

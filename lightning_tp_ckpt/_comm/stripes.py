@@ -115,7 +115,8 @@ def plan_striped_read(
             filled[reader] += run.nbytes
             if run.is_held_here or reader == rank:
                 boxes.setdefault((rounds[reader], reader), []).append((number, run.box))
-    planner = functools.cache(lambda reader: Planner(rank, reader, hosts, bucket_bytes, gathering=False))
+    other = next((reader for reader in readers if reader != rank), rank)
+    planner = functools.cache(Planner(rank, other, hosts, bucket_bytes, gathering=False).for_io_rank)
     buckets = [planner(reader).bucket(jobs, boxes[round, reader], round) for round, reader in sorted(boxes)]
     return buckets, max(rounds.values()) + 1
 
