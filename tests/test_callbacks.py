@@ -155,11 +155,13 @@ def test_an_unsupported_precision_is_refused_in_our_name(precision):
 
 
 @pytest.mark.gpu
-def test_swa_keeps_its_shards_on_the_host_and_resumes_on_cuda():
+def test_swa_keeps_its_shards_on_the_host_and_weight_averaging_on_the_device():
     def train(_):
         path = f"{dist.is_initialized()}.ckpt"
-        fit(Model(), **settings(CALLBACKS["swa"](), StopAfter(2, path), accelerator="cuda"))
-        fit(model := Model(seed=1), None, path, **settings(CALLBACKS["swa"](), accelerator="cuda"))
-        return {name: tensor.cpu() for name, tensor in weights(model).items()}
+        fit(Model(), **settings(CALLBACKS["swa"](), StopAfter(2, path), accelerator="cuda", max_epochs=3))
+        fit(resumed := Model(seed=1), None, path, **settings(CALLBACKS["swa"](), accelerator="cuda", max_epochs=3))
+        averaging = c.WeightAveraging(torch.device("cuda", torch.cuda.current_device()))
+        fit(averaged := Model(), **settings(averaging, accelerator="cuda", max_epochs=1))
+        return [{name: tensor.cpu() for name, tensor in weights(model).items()} for model in (resumed, averaged)]
 
     assert_same(run(2, train, backend="nccl")[0], alone(lambda: train(0)), 1e-4)

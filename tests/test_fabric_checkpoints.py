@@ -337,6 +337,29 @@ def test_no_rank_holds_a_whole_model():
     assert max(run(2, main)) < 48  # each model has 64 MiB
 
 
+def test_striped_reads_and_writes_are_shared_between_the_ranks():
+    def transferred():
+        counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+        return int(counts["rchar"]), int(counts["wchar"])
+
+    def script(source, target):
+        fabric = launch(read_from="striped", write_from="striped")
+        model, optimizer = fabric.setup(model := Net(hidden=40_001, seed=bool(source)), adamw(model))
+        if not source:
+            train(fabric, model, optimizer, 1)
+        state, before = {"model": model, "optimizer": optimizer}, transferred()
+        if source:
+            fabric.load(folder / source, state)
+        fabric.save(folder / target, state)
+        return [after - start for start, after in zip(before, transferred(), strict=True)]
+
+    folder = Path.cwd()
+    alone(lambda: script(None, "truth.pt"))
+    read, written = run(2, lambda _: script("truth.pt", "ours.pt"))[1]
+    assert_alike(torch.load("ours.pt"), torch.load("truth.pt"), 0)
+    assert min(read, written) > os.path.getsize("truth.pt") / 3
+
+
 def test_bad_arguments_are_refused_before_any_process_starts():
     for arguments, text in [
         ({"parallelize_fn": PLAN}, "a plan goes in tp_plan"),

@@ -20,7 +20,7 @@ from lightning_tp_ckpt._parallel.mesh import PIPELINE, group_of
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
 from lightning_tp_ckpt._sharding.layout import local
 
-_PATIENCE = timedelta(seconds=60)  # of rank 0, which is the one that scripts call alone
+_PATIENCE = timedelta(seconds=30)  # of rank 0, which is the one that scripts call alone
 _ALTERNATIVE = 'lightning_tp_ckpt.save_checkpoint(folder, model, format="huggingface")'
 
 

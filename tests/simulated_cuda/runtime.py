@@ -25,6 +25,11 @@ def set_device(device):
     _library.set_device(streams.index_of(device))
 
 
+def _clone_storage(storage):
+    """For `copy.deepcopy`: torch's own way to allocate a bare storage needs a CUDA build."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
 def _returning(value):
     return lambda *_, **__: value
 
@@ -57,6 +62,8 @@ def install():
 
     resize = torch.UntypedStorage.resize_
     torch.UntypedStorage.resize_ = lambda s, size: (memory.resize_storage if s.is_cuda else resize)(s, size)
+    clone = torch.UntypedStorage.clone
+    torch.UntypedStorage.clone = lambda s: (_clone_storage if s.is_cuda else clone)(s)
     torch.Tensor.record_stream = memory.record_stream
     torch.optim.Optimizer._accelerator_graph_capture_health_check = _returning(None)
     fabric_accelerator._clear_cuda_memory = trainer_accelerator._clear_cuda_memory = _returning(None)
