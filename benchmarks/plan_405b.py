@@ -16,7 +16,7 @@ from lightning_tp_ckpt._base.options import BUFFER_BYTES
 from lightning_tp_ckpt._checkpoint.pages import PagePlanner
 from lightning_tp_ckpt._comm.planner import Job, Planner
 from lightning_tp_ckpt._comm.sharding_table import ShardingTable
-from lightning_tp_ckpt._comm.staging import page_bytes, request_bytes, tune_load
+from lightning_tp_ckpt._comm.staging import page_bytes, tune_load
 from lightning_tp_ckpt._comm.stripes import plan_striped_read
 from lightning_tp_ckpt._formats.outputs import DiskOutput
 from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem
@@ -76,8 +76,7 @@ def plan(layout: str, rank: int, way: str = WAYS[0]) -> Plan:
     if way == "rank 0 loads":
         buckets = Planner(rank, 0, HOSTS, BUCKET_BYTES, gathering=False).plan(jobs)
     elif way == "striped load":
-        settings = {"bucket_bytes": BUCKET_BYTES, "request_bytes": request_bytes(distant=False)}
-        buckets, _ = plan_striped_read(rank, range(WORLD), HOSTS, jobs, **settings)
+        buckets, _ = plan_striped_read(rank, range(WORLD), HOSTS, jobs, bucket_bytes=BUCKET_BYTES, distant=False)
     else:
         dtypes = {2: torch.bfloat16, 4: torch.float32}
         items = {WriteItem(n, job.shard_map.shape, dtypes[job.itemsize]): job for n, job in enumerate(jobs)}

@@ -23,8 +23,8 @@ from llama import Size
 from lightning_tp_ckpt import save_checkpoint
 
 RANKS, HOST_COUNTS = 4, (1, 2, 4)
-DISK_RATE, LINK_RATE = 40 * 10**6, 100 * 10**6 // 8  # bytes a second
-S3_TITLE = "S3 at 100 Mbit/s for each host"
+DISK_RATE, LINK_RATE = 40 * 10**6, 50 * 10**6 // 8  # bytes a second
+S3_TITLE = "S3 at 50 Mbit/s for each host"
 _BUCKET = "s3://benchmark"
 
 
@@ -133,7 +133,7 @@ def _use_endpoint(port: int) -> None:
 
 
 def s3(settings: Settings) -> Iterator[Table]:
-    size = settings.size(Size(4, 1024, 2816, 16000))
+    size = settings.size(Size(2, 1024, 2816, 8000))
     path = settings.write("weights.pt", partial(llama.state_dict, size))
 
     def directly(work: Callable[..., object]) -> None:

@@ -90,7 +90,7 @@ def scenario(seed, gathering, striped=False):
     hosts, readers, wholes, jobs, shares = random_cluster(rng)
     budget, ranks = rng.choice([256, 2048, 2**20]), range(len(hosts))
     if striped:
-        sizes = {"bucket_bytes": budget, "request_bytes": 128, "undivided": {rng.randrange(5)}}
+        sizes = {"bucket_bytes": budget, "distant": rng.random() < 0.3, "undivided": {rng.randrange(5)}}
         plans = aligned([plan_striped_read(rank, readers, hosts, jobs, **sizes)[0] for rank in ranks])
         read = [bucket for rank in ranks for bucket in plans[rank] if bucket.io_rank == rank]
         assert {bucket.io_rank for bucket in read} <= set(readers)

@@ -1,11 +1,14 @@
 """Checkpoints behind fsspec URLs."""
 
+import asyncio
 import io
 import os
+from collections import Counter
 from pathlib import Path
 
 import fsspec
 import pytest
+import s3fs
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import PLAN, Net, assert_same, fit, sharded_net, weights
@@ -83,6 +86,33 @@ def test_an_upload_in_many_parts_and_bad_remote_files(store):
 
     run(2, main)
     assert_same(torch.load(io.BytesIO(contents()["a.pt"]))["state_dict"], weights(model))
+
+
+def test_s3_gets_parts_in_parallel_and_no_head_for_each_get(s3):
+    url, _ = s3
+
+    def main(_):
+        call, calls, uploading = s3fs.S3FileSystem._call_s3, Counter(), []
+
+        async def counted(filesystem, method, *args, **kwargs):
+            calls[method] += 1
+            uploading.append(uploading[-1] + 1 if uploading else 1)
+            await asyncio.sleep(0.3 * (method == "upload_part"))
+            try:
+                return await call(filesystem, method, *args, **kwargs)
+            finally:
+                uploading.append(uploading[-1] - 1)
+
+        s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem.call_s3 = counted, fsspec.asyn.sync_wrapper(counted)
+        save_checkpoint(f"{url}/a.pt", model := nn.Linear(2500, 2500))
+        most = max(uploading)
+        calls.clear()
+        load_checkpoint(f"{url}/a.pt", other := nn.Linear(2500, 2500), buffer_bytes=2**24)
+        assert_same(weights(other), weights(model))
+        return most, calls
+
+    most, calls = run(1, main)[0]
+    assert most > 1 and calls["get_object"] > 15 and calls["head_object"] <= 4
 
 
 def test_remote_reads_are_few_large_parallel_and_in_file_order(shelf):

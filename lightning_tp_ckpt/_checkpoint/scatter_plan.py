@@ -18,7 +18,7 @@ from lightning_tp_ckpt._comm.scatter import Scatter
 from lightning_tp_ckpt._comm.shard_map import Ranks
 from lightning_tp_ckpt._comm.sharding_table import ShardingTable
 from lightning_tp_ckpt._comm.shared_scatter import SharedScatter, share_memory
-from lightning_tp_ckpt._comm.staging import request_bytes, tune_load, tune_shared, wire_device
+from lightning_tp_ckpt._comm.staging import tune_load, tune_shared, wire_device
 from lightning_tp_ckpt._comm.stripes import plan_striped_read
 from lightning_tp_ckpt._deferred import sources, views
 from lightning_tp_ckpt._deferred.sources import Call, FileTensor, PublishedTensor, TensorSource
@@ -129,7 +129,7 @@ class ScatterPlanner:
             buckets, rounds = plan_striped_read(
                 *(control.rank, readers, control.hosts, jobs),
                 bucket_bytes=tuning.bucket_bytes,
-                request_bytes=request_bytes(facts.distant),
+                distant=facts.distant,
                 undivided={job for job, source in enumerate(work.sources) if _is_read_whole(source)},
             )
             return Scatter(

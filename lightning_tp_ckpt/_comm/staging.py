@@ -73,11 +73,6 @@ def tune_shared(tuning: Tuning) -> Tuning:
     )
 
 
-def request_bytes(distant: bool) -> int:
-    """The least that a reader should ask of its storage at once."""
-    return _BUCKET if distant else 2**20
-
-
 def page_bytes(buffer_bytes: int) -> int:
     """The size of a save's buckets. It is a power of two, to which torch rounds pinned memory up."""
     return 2 ** min(_BUCKET, buffer_bytes // (5 * _LEAST_BUFFERS)).bit_length() // 2

@@ -21,6 +21,8 @@ MOST_STRIPES = 2**15
 STRIPES_PER_RANK = 64
 """Where the checkpoint's size allows no more, stripes shrink to give each rank this many, and so an equal share."""
 
+_REQUEST, _DISTANT_REQUEST = 2**20, 8 * 2**20  # the least that a reader should ask of its storage at once
+
 
 def assign(stripes: Sequence[tuple[int, Ranks]], io_ranks: Sequence[int], hosts: Sequence[Hashable]) -> list[int]:
     """An I/O rank for each stripe, which is given as its size and the ranks that hold its data.
@@ -80,14 +82,15 @@ def plan_striped_read(
     jobs: Sequence[Job],
     *,
     bucket_bytes: int,
-    request_bytes: int,
+    distant: bool,
     undivided: Collection[int] = (),
 ) -> tuple[list[Bucket], int]:
     """This rank's buckets, and the number of rounds.
 
-    A stripe is at least `request_bytes` long, unless the checkpoint is small. The jobs whose numbers are in `undivided`
-    go to one reader each, since any part of them costs as much to read as the whole.
+    The jobs whose numbers are in `undivided` go to one reader each, since any part of them costs as much to read as
+    the whole. `distant` storage is slow to answer, so if stripes must be short, each reader gets one run of them.
     """
+    request_bytes = _DISTANT_REQUEST if distant else _REQUEST
     total = sum(math.prod(job.shard_map.shape) * job.itemsize for job in jobs)
     fair = max(ALIGN, total // (STRIPES_PER_RANK * len(readers)))
     least = max(total // MOST_STRIPES, min(request_bytes, fair))
@@ -108,7 +111,9 @@ def plan_striped_read(
 
     rounds, filled = dict.fromkeys(readers, -1), dict.fromkeys(readers, math.inf)
     boxes: dict[tuple[int, int], list[tuple[int, Box]]] = {}
-    for stripe, reader in zip(stripes, assign(facts, readers, hosts), strict=True):
+    is_in_order = distant and fair < request_bytes
+    chosen = assign_in_order([size for size, _ in facts], readers) if is_in_order else assign(facts, readers, hosts)
+    for stripe, reader in zip(stripes, chosen, strict=True):
         for number, run in stripe:
             if filled[reader] + run.nbytes > bucket_bytes:
                 rounds[reader], filled[reader] = rounds[reader] + 1, 0
