@@ -48,8 +48,15 @@ CASES = {
 }
 
 
-@LAYOUTS
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "world"),
+    [(case, 2) for case in CASES]
+    + [(case, 4) for case in ("accumulate", "fused", "bf16-mixed")]
+    + [
+        pytest.param(case, 4, marks=pytest.mark.slow)
+        for case in ("clip by norm", "clip by value", "foreach", "bf16-true")
+    ],
+)
 def test_matches_one_device(case, world):
     make, settings, atol = CASES[case]
     variants = [(Net, {"tp_plan": PLAN}, {"tied": True, "hidden": 7}), (SelfSharding, {}, {}), (Fsdp, {}, {})]

@@ -53,8 +53,12 @@ def on_meta(run, folder):
         return Tuner(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32))
 
 
-@pytest.mark.parametrize("world", [2, 4], ids=["tp2", "2x2"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "phi3", "gemma2", "olmo2", "mistral", "gpt2"])
+@pytest.mark.parametrize(
+    ("kind", "world"),
+    [(kind, 2) for kind in ("llama", "qwen3", "phi3", "gemma2", "olmo2", "mistral", "gpt2")]
+    + [("qwen3", 4), ("gpt2", 4)]
+    + [pytest.param(kind, 4, marks=pytest.mark.slow) for kind in ("llama", "phi3", "gemma2", "olmo2", "mistral")],
+)
 def test_fine_tuning_from_a_saved_folder_matches_one_process(kind, world):
     folder = os.path.abspath("model")
     AutoModelForCausalLM.from_config(small(kind)).save_pretrained(folder, max_shard_size="8KB")
