@@ -8,9 +8,10 @@ import contextlib
 import functools
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,15 @@ from lightning_tp_ckpt._comm.control import ControlGroup
 from lightning_tp_ckpt._comm.planner import Bucket, Part
 from lightning_tp_ckpt._comm.staging import Tuning
 from lightning_tp_ckpt._sharding.boxes import Box
+
+_MOST_KEPT_VIEWS = 10_000
+
+
+class _Views(NamedTuple):
+    """A bucket in the shared memory: its chunks, and the parts of them that this rank keeps."""
+
+    chunks: list[Tensor]
+    parts: list[Tensor]
 
 
 def share_memory(control: ControlGroup, nbytes: int) -> ByteBuffer | None:
@@ -63,13 +73,15 @@ class SharedScatter:
         self._workers = Workers(0 if control.rank else self.tuning.threads)
         self._reads: list[Future[None]] = []
         self._is_stuck = False
+        self._known: dict[Hashable, _Views] = {}
+        self._kept_views = 0
         try:
             while done < len(self.buckets):
                 ready = control.from_root(functools.partial(self._read_ahead, done))
                 for bucket in self.buckets[done:ready]:
                     program = bucket.program
                     if control.rank:
-                        self._copy_out(bucket, [part for message in program.messages for part, _ in message.parts])
+                        self._copy_out(bucket)
                     else:
                         self.bytes_sent += sum(message.nbytes for message in program.messages)
                         advance(program.chunk_bytes)
@@ -98,34 +110,51 @@ class SharedScatter:
     def _read_bucket(self, bucket: Bucket) -> None:
         jobs, program, *_ = bucket
         shared = {part.chunk for message in program.messages for part, _ in message.parts}
-        in_place: dict[int, Tensor] = {}
+        shares: list[Tensor] = []
+        kept: list[Tensor] = []
         with torch.inference_mode():  # may write to every kind of tensor
-            for part in program.own:
-                chunk = program.chunks[part.chunk]
-                if part.chunk not in shared and part.inside.size == chunk.box.size:
-                    share = self._share(bucket, part)
-                    if share.is_cpu and share.dtype == self.dtypes[jobs[chunk.job]] and share.is_contiguous():
-                        in_place[part.chunk] = share
-            self.read(
-                [
-                    (jobs[chunk.job], chunk.box, in_place[n] if n in in_place else self._chunk(bucket, n))
-                    for n, chunk in enumerate(program.chunks)
-                ]
-            )
-        note_progress()  # a read that was given up on must not reach the tensors when it ends after all
-        self._copy_out(bucket, [part for part in program.own if part.chunk not in in_place])
+            chunks, parts = self._views(bucket)
+            outs = list(chunks)
+            for part, view in zip(program.own, parts, strict=True):
+                share = self._share(bucket, part)
+                is_alone = part.chunk not in shared and part.inside.size == program.chunks[part.chunk].box.size
+                if is_alone and share.is_cpu and share.dtype == view.dtype and share.is_contiguous():
+                    outs[part.chunk] = share
+                else:
+                    shares.append(share)
+                    kept.append(view)
+            self.read([(jobs[chunk.job], chunk.box, out) for chunk, out in zip(program.chunks, outs, strict=True)])
+            note_progress()  # a read that was given up on must not reach the tensors when it ends after all
+            _copy(shares, kept)
 
-    def _copy_out(self, bucket: Bucket, parts: list[Part]) -> None:
+    def _copy_out(self, bucket: Bucket) -> None:
         with torch.inference_mode():
-            for part in parts:
-                self._share(bucket, part).copy_(part.inside.of(self._chunk(bucket, part.chunk)))
+            _copy([self._share(bucket, part) for part in self._parts(bucket)], self._views(bucket).parts)
 
-    def _chunk(self, bucket: Bucket, number: int) -> Tensor:
-        chunk = bucket.program.chunks[number]
-        start = bucket.round % self.tuning.buffers * self.tuning.bucket_bytes
-        return self.memory.tensor(start + chunk.offset, chunk.box.size, self.dtypes[bucket.jobs[chunk.job]])
+    def _parts(self, bucket: Bucket) -> list[Part]:
+        """What this rank keeps of a bucket."""
+        program = bucket.program
+        return [part for message in program.messages for part, _ in message.parts] if self.control.rank else program.own
+
+    def _views(self, bucket: Bucket) -> _Views:
+        """Layers repeat, and with them the buckets. Making a view takes longer than copying a small tensor."""
+        slot, dtypes = bucket.round % self.tuning.buffers, [self.dtypes[job] for job in bucket.jobs]
+        if (views := self._known.get(key := (id(bucket.program), slot, *dtypes))) is None:
+            start = slot * self.tuning.bucket_bytes
+            chunks = [self.memory.tensor(start + c.offset, c.box.size, dtypes[c.job]) for c in bucket.program.chunks]
+            views = _Views(chunks, [part.inside.of(chunks[part.chunk]) for part in self._parts(bucket)])
+            if self._kept_views < _MOST_KEPT_VIEWS:
+                self._known[key] = views
+                self._kept_views += len(chunks)
+        return views
 
     def _share(self, bucket: Bucket, part: Part) -> Tensor:
         tensor = self.tensors[bucket.jobs[bucket.program.chunks[part.chunk].job]]
         assert tensor is not None
         return part.local.of(tensor)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one call, since each call hands the interpreter's lock to another thread and waits to get it back."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
