@@ -1,6 +1,5 @@
 """Fills the ranks' tensors from published sources, in one planned transfer."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -51,15 +50,16 @@ class Filler:
     @without_collection()
     def fill(self, items: Iterable[ReadItem]) -> None:
         """Fills this rank's share of each item, and verifies what was read. Every rank must call it."""
-        control, counts = self._control, Counter[int | bytes]()
+        control = self._control
+        counts: dict[int | bytes, int] = {}
         tensors: dict[Hashable, Tensor] = {}
         own: list[ReadItem] = []
         for item in items:
             if (key := shared_key(operators.without_cast(item.source))) is None:
                 own.append(item)
             else:
-                tensors[key, counts[key]] = item.target
-                counts[key] += 1
+                counts[key] = count = counts.get(key, 0) + 1
+                tensors[key, count] = item.target
         table = ShardingTable.collect(control, tensors)
         self._fill_own(own)
         transfers = self._planner.plan(table, tensors)

@@ -92,10 +92,10 @@ class ScatterPlanner:
         for readers, entries in groups.items():
             members, work = self._readers.group if readers is None else range(control.size), _Work([], [], [], [])
             for number, dtype, order, source in entries:
-                source = source or (resolved[number] if resolved else None)
-                share = local(tensors[names[number]]) if names[number] in tensors else None
+                source, name = source or (resolved[number] if resolved else None), names[number]
+                share = None if (target := tensors.get(name)) is None else local(target)
                 # A transposed tensor is moved in the order that it has in the file, into a transposed view.
-                for shard_map in table.shard_maps(names[number], members, order):
+                for shard_map in table.shard_maps(name, members, order):
                     work.jobs.append(Job(shard_map, dtype.itemsize))
                     work.dtypes.append(dtype)
                     work.shares.append(share.permute(order) if order and share is not None else share)

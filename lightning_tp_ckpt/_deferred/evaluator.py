@@ -15,8 +15,9 @@ from lightning_tp_ckpt._deferred.operators import CAST
 from lightning_tp_ckpt._deferred.sources import (
     Call,
     ChunkedTensor,
+    FileTensor,
     InMemoryTensor,
-    LiveTensor,
+    PublishedTensor,
     TensorSource,
     View,
     map_arguments,
@@ -67,7 +68,9 @@ class Evaluator:
 
     def _start(self, source: TensorSource, box: Box, out: Tensor, leaves: list[Request], used: _Results) -> None:
         """Serves a request now, or adds what is left of it to `leaves`, so that neighbours can be read together."""
-        if isinstance(source, ChunkedTensor):
+        if isinstance(source, (FileTensor, PublishedTensor)):
+            leaves.append((source, box, out))
+        elif isinstance(source, ChunkedTensor):
             for place, tile in source.tiles:
                 if (shared := box.overlap(place)) is not None:
                     self._start(tile, shared.rebased(place.start), shared.rebased(box.start).of(out), leaves, used)
@@ -79,10 +82,8 @@ class Evaluator:
             out.copy_(box.of(self._whole_result(source, used)))
         elif isinstance(source, InMemoryTensor):
             out.copy_(box.of(source.values))
-        elif isinstance(source, LiveTensor):
-            raise CheckpointError("a sharded tensor of the model is used where only one rank can have asked for it")
         else:
-            leaves.append((source, box, out))
+            raise CheckpointError("a sharded tensor of the model is used where only one rank can have asked for it")
 
     def _view(self, source: View, box: Box, out: Tensor, leaves: list[Request], used: _Results) -> None:
         start = source.offset + dot(box.start, source.stride)

@@ -154,6 +154,8 @@ def stored_parts(source: TensorSource) -> list[FileTensor]:
 
 def position(source: TensorSource) -> tuple[int, int]:
     """A sort key that gives file order."""
+    if type(source) is FileTensor:
+        return source.blob.file, source.blob.start + source.offset
     return min(((part.blob.file, part.blob.start + part.offset) for part in stored_parts(source)), default=(-1, 0))
 
 

@@ -169,10 +169,12 @@ def file_stride(source: TensorSource) -> Shape:
 
 def file_order(source: TensorSource) -> Shape | None:
     """The dims from outermost to innermost in the file, if that is not their usual order."""
-    if len(source.shape) < 2:
-        return None
-    stride = file_stride(source)
-    steps = [step for step, size in zip(stride, source.shape, strict=True) if size > 1 and step]
+    return None if len(source.shape) < 2 else _unusual_order(source.shape, file_stride(source))
+
+
+@functools.lru_cache(maxsize=1024)
+def _unusual_order(shape: Shape, stride: Shape) -> Shape | None:
+    steps = [step for step, size in zip(stride, shape, strict=True) if size > 1 and step]
     return None if steps == sorted(steps, reverse=True) else outermost_first(stride)
 
 

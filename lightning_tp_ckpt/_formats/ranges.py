@@ -125,18 +125,18 @@ class RangeReader:
                 self._read_blob(first.blob, first.start - first.blob.start + at, view)
                 if self._checks(first.blob):
                     crc = crc32(view, crc)
-            crcs = [crc]
-        else:
-            views, at, junk = [], first.start, memoryview(bytearray(_REMOTE_GAP))
-            for item in group:
-                views += [junk[: item.start - at], item.view]
-                at = item.start + len(item.view)
-            file.read_into(first.start, views)
-            crcs = [crc32(item.view) if self._checks(item.blob) else 0 for item in group]
-        for item, crc in zip(group, crcs, strict=True):
-            if self._checks(item.blob):
-                start = item.start - item.blob.start
-                self.checksums.note(item.blob, start, start + len(item.view), crc)
+            if self._checks(first.blob):
+                start = first.start - first.blob.start
+                self.checksums.note(first.blob, start, start + len(first.view), crc)
+            return
+        views, at, junk = [], first.start, memoryview(bytearray(_REMOTE_GAP))
+        for _, start, _, view in group:
+            views += (junk[: start - at], view)
+            at = start + len(view)
+        file.read_into(first.start, views)
+        for _, start, blob, view in group:
+            if self._checks(blob):
+                self.checksums.note(blob, start - blob.start, start - blob.start + len(view), crc32(view))
 
     def _checks(self, blob: Blob) -> bool:
         return self._verify and blob.crc is not None

@@ -55,9 +55,11 @@ def _metrics_in(owners: Iterable[object]) -> Iterator[torchmetrics.Metric]:
         if isinstance(value, torchmetrics.Metric):
             yield value
         if isinstance(value, nn.Module):
-            waiting.extend((child, 0) for child in value._modules.values())
-            own = (member for name, member in vars(value).items() if name not in _MODULE_FIELDS)
-            waiting.extend((member, 1) for member in own if not isinstance(member, _NO_METRICS))
+            if value._modules:
+                waiting.extend((child, 0) for child in value._modules.values())
+            for name, member in vars(value).items():
+                if name not in _MODULE_FIELDS and not isinstance(member, _NO_METRICS):
+                    waiting.append((member, 1))
         elif depth <= _DEPTH:
             waiting.extend((member, depth + 1) for member in _members(value))
 
