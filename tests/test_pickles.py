@@ -57,6 +57,9 @@ TENSOR = pickle_of(torch.ones(2))[:-1]
         pytest.param(b"\x80\x02Nr\xff\xff\xff\x7f.", id="a huge memo"),
         pytest.param(b"\x80\x02\x82\x01.", id="an extension code"),
         pytest.param(b"\x80\x02NQ.", id="a bare storage"),
+        pytest.param(
+            b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n(NK\x00))\x89NtRNQ\x86.", id="no storage for a tensor"
+        ),
         pytest.param(pickle.dumps({}, 4), id="a later protocol"),
     ],
 )
