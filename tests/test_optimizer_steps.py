@@ -69,10 +69,10 @@ def test_optimizers_that_look_at_whole_tensors_train_as_on_one_device():
 
 @pytest.mark.slow
 def test_every_optimizer_moves_between_layouts():
-    assert {name.split()[0] for name in OPTIMIZERS} >= set(torch.optim.__all__) - {
-        *("Optimizer", "lr_scheduler", "swa_utils", "SparseAdam")  # a sparse embedding is never sharded
-    }
-    names = [name for name in OPTIMIZERS if name != "Muon" and "Rprop" not in name]
+    classes = {name for name in torch.optim.__all__ if isinstance(getattr(torch.optim, name), type)}
+    assert classes - {name.split()[0] for name in OPTIMIZERS} == {"Optimizer", "SparseAdam"}  # it has its own test
+    # Muon and Rprop magnify rounding, and have their own test. Together saves no state, so it cannot resume anywhere.
+    names = [name for name in OPTIMIZERS if name.split()[0] not in ("Muon", "Rprop", "Together")]
     through_the_trainer(names, [(3, None, False), (4, TWO_BY_TWO, True)])
 
 
