@@ -48,7 +48,7 @@ def with_whole_norms(hooks: Callable[..., None], *args: object) -> None:
 def manual_step(module: pl.LightningModule) -> Iterator[None]:
     """Surrounds `training_step`, which under manual optimization handles the gradients itself."""
     with contextlib.ExitStack() as stack:
-        for mode in () if module.automatic_optimization else _modes_for(type(module)):
+        for mode in () if module.automatic_optimization else _modes_for(type(module)):  # type: ignore[arg-type]
             stack.enter_context(mode())
         yield
 

@@ -57,9 +57,8 @@ def swa_module(callback: StochasticWeightAveraging) -> nn.Module:
 
 def without_fsdp(module: nn.Module, memo: dict[int, object]) -> nn.Module:
     """A deep copy of a module that FSDP2 has wrapped, with its shards. It holds weights, and cannot be run."""
-    kind = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
-    copied: nn.Module = object.__new__(kind)
-    memo[id(module)] = copied
+    kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    copied = memo[id(module)] = object.__new__(kind)
     state = {name: value for name, value in module.__getstate__().items() if not name.startswith("__")}
     for name in ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
         own = (item for item in state[name].items() if not _is_fsdp_hook(item[1]))

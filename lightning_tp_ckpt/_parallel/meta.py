@@ -135,7 +135,7 @@ def refill_emptied(model: nn.Module) -> None:
             real = {name: t for name, t in buffers if t is not None and not (t.is_meta or t.is_inference())}
             if unwritten := {name: t for name, t in real.items() if not t._version}:
                 with _only(module, unwritten):
-                    owner._init_weights(module)  # type: ignore[operator]
+                    owner._init_weights(module)
                 vars(module)[_INITIALISED] = True
 
 
