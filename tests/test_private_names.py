@@ -70,6 +70,7 @@ IMPORTABLE = {
     "lightning.fabric.strategies:ModelParallelStrategy._setup_distributed": "self",
     "lightning.fabric.wrappers:_unwrap_compiled": "obj",
     "torch:_foreach_add_": "",
+    "torch:_foreach_copy_": "",
     "torch:_foreach_lerp_": "",
     "torch:Tensor._base": "",
     "torch:Tensor._version": "",
