@@ -108,7 +108,9 @@ def make_room(filesystem: AbstractFileSystem, path: str) -> str:
     if fs.is_folder(filesystem, path):
         names = fs.listing(filesystem, path)
         if stand_in is None and METADATA not in names and not all(map(is_member, names)):
-            raise CheckpointError("the path is a directory that is not a checkpoint\nGive the path of a file.")
+            raise CheckpointError(
+                "the path is a directory that is not a checkpoint\nGive a new path, or an empty folder."
+            )
     elif fs.is_local(filesystem) and os.path.exists(path) and not (os.path.islink(path) or os.path.isfile(path)):
         raise CheckpointError("the path is not a regular file")
     filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
