@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import llama
 import torch
@@ -63,7 +64,10 @@ def limited(settings: Settings) -> Iterator[Table]:
             return sample
 
         def save(way: str) -> Sample:
-            return Meter().measure(partial(save_checkpoint, f"{settings.folder}/{way}.pt", model, write_from=way))
+            if (target := Path(settings.folder, f"{way}.pt")).exists() and dist.get_rank() == 0:
+                target.unlink()
+                os.sync()
+            return Meter().measure(partial(save_checkpoint, target, model, write_from=way))
 
         loads = {way: checked(model, ours, path, way) for way in ("striped", "rank0")}
         results = []

@@ -171,6 +171,18 @@ def test_ranks_without_the_very_file_only_receive(name):
     assert_shared(copied, size_of(name), (0, 1, 3) if name == "a.pt" else (0, 1))  # only CRCs can vouch for a copy
 
 
+def test_narrow_columns_are_read_straight_into_each_ranks_shard(tmp_path):
+    save_file(state := {"weight": torch.arange(1100 * 700.0).view(1100, 700)}, tmp_path / "a.safetensors")
+
+    def main(rank):
+        layer, mesh = nn.Linear(700, 1100, bias=False), init_device_mesh("cpu", (3,))
+        layer.weight = nn.Parameter(distribute_tensor(layer.weight, mesh, [Shard(1)]))
+        load_checkpoint(tmp_path / "a.safetensors", layer, read_from="all")
+        assert_same(layer.weight.to_local().detach(), state["weight"].chunk(3, 1)[rank])
+
+    run(3, main)
+
+
 def test_damage_in_any_readers_stripe_is_found(tmp_path):
     torch.save(Net(hidden=HIDDEN).state_dict(), tmp_path / "a.pt")
     data = (tmp_path / "a.pt").read_bytes()

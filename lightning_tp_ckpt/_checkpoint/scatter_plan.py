@@ -138,7 +138,7 @@ class ScatterPlanner:
         is_one_host = len(members) == control.size > 1 and len(set(control.hosts)) == 1
         memory = None
         if is_one_host and not (facts.on_gpu or facts.distant) and _nbytes(jobs) >= _LEAST_SHARED_BYTES:
-            shared = control.from_root(lambda: tune_shared(tuning))
+            shared = control.from_root(lambda: tune_shared(self._options.buffer_bytes, tuning))
             nbytes = shared.buffers * shared.bucket_bytes
             if self._memory is None or self._memory.nbytes < nbytes:
                 self._memory = share_memory(control, nbytes)

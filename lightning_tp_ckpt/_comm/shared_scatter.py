@@ -89,6 +89,7 @@ class SharedScatter:
         finally:
             for read in self._reads[done:]:
                 read.cancel()
+            self._workers.abandon()  # after a failure, the reads that are left need not finish or try again
             self._workers.close(0 if self._is_stuck else patience)
 
     def _read_ahead(self, done: int) -> int:
@@ -96,15 +97,14 @@ class SharedScatter:
         reads, count = self._reads, self.tuning.buffers
         for bucket in self.buckets[len(reads) : done + count]:
             reads.append(self._workers.submit(functools.partial(self._read_bucket, bucket)))
+        # The other ranks get half of the ring at a time: rounds are then few, and reading goes on in the other half.
+        ready = min(len(reads), done + count // 2)
         try:
-            self._workers.result(reads[done], self.control.io_timeout)
+            for read in reads[done:ready]:
+                self._workers.result(read, self.control.io_timeout)
         except StorageStalled:
             self._is_stuck = True
             raise
-        # The other ranks get half of the ring at most, so that reading goes on in the rest.
-        ready, most = done + 1, min(len(reads), done + count // 2)
-        while ready < most and reads[ready].done() and reads[ready].exception() is None:
-            ready += 1
         return ready
 
     def _read_bucket(self, bucket: Bucket) -> None:

@@ -15,6 +15,7 @@ CPU = torch.device("cpu")
 
 _BUCKET = 8 * 2**20
 _LEAST_BUFFERS, _MOST_BUFFERS = 4, 64
+_LEAST_THREADS = 4  # on few cores too, since reads from a cold disk mostly wait
 
 
 def wire_device(on_gpu: bool, tensors: Iterable[Tensor] = ()) -> torch.device:
@@ -53,7 +54,7 @@ def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered
 
     The host holds a bucket three times at worst: as it was read, as the storage client's copy, and packed for sending.
     A GPU does the packing itself. Buckets stop growing at a size that suits the storage, so a larger budget buys more
-    of them, and with them more reads in flight: from a disk, up to one for each core.
+    of them, and with them more reads in flight: from a disk, up to one for each core, or four.
     """
     on_gpu = device.type == "cuda"
     copies = 2 if on_gpu and not distant else 3
@@ -61,16 +62,15 @@ def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered
     if on_gpu:  # torch rounds pinned memory up to a power of two
         bucket_bytes = 2 ** bucket_bytes.bit_length() // 2
     buffers = max(_LEAST_BUFFERS, min(_MOST_BUFFERS, (buffer_bytes // _BUCKET - 1) // copies))
-    threads = 1 if ordered else buffers - 2 if distant else min(buffers - 2, max(4 if on_gpu else 2, _cores()))
+    threads = 1 if ordered else buffers - 2 if distant else min(buffers - 2, max(_LEAST_THREADS, _cores()))
     return Tuning(bucket_bytes, min(buffers, threads + 4), threads, 0 if on_gpu else 2 * min(buffers, 8))
 
 
-def tune_shared(tuning: Tuning) -> Tuning:
-    """For a load through memory that the ranks share. Its buckets are small, so that they are still in the CPU's cache
-    when the other ranks come for them."""
-    return tuning._replace(
-        bucket_bytes=max(16, min(int(os.environ.get("SB", 4)) * 2**20, tuning.bucket_bytes) // 16 * 16)
-    )
+def tune_shared(buffer_bytes: int, tuning: Tuning) -> Tuning:
+    """For a load through memory that the ranks share. Nothing is packed, and ranks take half the buffers at once."""
+    bucket_bytes = max(16, tuning.bucket_bytes // 16 * 16)
+    buffers = max(_LEAST_BUFFERS, min(2 * tuning.threads + 4, buffer_bytes // (2 * bucket_bytes)))
+    return tuning._replace(bucket_bytes=bucket_bytes, buffers=buffers)
 
 
 def page_bytes(buffer_bytes: int) -> int:

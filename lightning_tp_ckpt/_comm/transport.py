@@ -108,6 +108,7 @@ class Transfer:
             for active in self._own_active.values():
                 if active.io is not None:
                     active.io.cancel()
+            self._workers.abandon()  # after a failure, the tasks that are left need not finish or try again
             is_stuck = isinstance(self._error, StorageStalled)
             self._workers.close(0 if is_stuck else self.control.io_timeout.total_seconds())
             self._own_active.clear()

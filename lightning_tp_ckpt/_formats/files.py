@@ -20,6 +20,8 @@ V = TypeVar("V")
 
 Location = str | os.PathLike[str] | IO[bytes]
 
+_PAGE, _MOST_RUNS = 4096, 500  # preadv takes 1,024 views
+
 SMALL_REQUESTS = 16
 """How many requests that mostly wait for a server are made at once."""
 
@@ -142,6 +144,12 @@ class LocalFile(File):
 
     def read_runs(self, offset: int, stride: int, length: int, view: memoryview) -> None:
         """Fills the view with runs of `length` bytes that start `stride` apart."""
+        if length < _PAGE:  # a call for each would take longer than reading what lies between them
+            between, count = memoryview(bytearray(stride - length)), len(view) // length
+            for first in range(0, count, _MOST_RUNS):
+                runs = [view[n * length : (n + 1) * length] for n in range(first, min(count, first + _MOST_RUNS))]
+                self.read_into(offset + first * stride, [part for run in runs for part in (between, run)][1:])
+            return
         descriptor, read = self._file.fileno(), os.preadv
         for at in range(0, len(view), length):
             run = [view[at : at + length]]

@@ -7,6 +7,7 @@ fsspec's own are avoided where they could lose data: `exists` and `isdir` answer
 import contextlib
 import errno
 import glob
+import math
 import os
 import posixpath
 import shutil
@@ -25,6 +26,7 @@ from lightning_tp_ckpt._base.workers import note_progress
 T = TypeVar("T")
 
 _RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0)  # seconds
+_RETRY_SECONDS = 60  # a client that takes longer to fail has made retries of its own
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # By name, since aiohttp, botocore, httpx, requests and urllib3 may not be installed.
@@ -64,14 +66,15 @@ def is_link(filesystem: AbstractFileSystem, path: str) -> bool:
 
 def retried(request: Callable[[], T]) -> T:
     """Makes a request that changes nothing, again if it fails in a way that may pass, such as HTTP 503 or a reset."""
-    pauses = iter(_RETRY_PAUSES)
+    pauses, give_up_at = iter(_RETRY_PAUSES), math.inf
     while True:
         try:
             return request()
         except Exception as error:
             if not _is_transient(error):
                 raise
-            if (pause := next(pauses, None)) is None:
+            give_up_at = min(give_up_at, time.monotonic() + _RETRY_SECONDS)
+            if (pause := next(pauses, None)) is None or time.monotonic() > give_up_at:
                 if isinstance(error, FileNotFoundError):  # nobody may conclude that the file is missing
                     raise OSError(f"the server keeps failing: {error.__cause__}") from error
                 raise

@@ -21,7 +21,7 @@ from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense, span
 
 _LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in the CPU's cache
 _STEP = 8 * 2**20
-_PAGE = 4096
+_LEAST_RUN = 512
 _GAP = 512  # wide enough for the zip headers between two tensors
 _REMOTE_GAP = 4096  # and for those between the small torch files of a sharded folder
 _REMOTE_REQUESTS = 4
@@ -70,11 +70,11 @@ class RangeReader:
             out.copy_(dense)
 
     def _read_columns(self, source: FileTensor, box: Box, out: Tensor) -> None:
-        """Row by row where that spares whole pages. Otherwise, or if a CRC needs them, whole rows are read and cut."""
+        """Straight from a local file if no CRC needs the other columns. Otherwise whole rows are read and cut."""
         file, blob, row = self._files[source.blob.file], source.blob, _row_bytes(source)
         run = out.nbytes // box.size[0]
         simple = out.is_contiguous() and is_dense(box.size[1:], source.stride[1:]) and blob.deflated_size is None
-        if simple and run >= _PAGE and isinstance(file, LocalFile) and not self._checks(blob):
+        if simple and run >= _LEAST_RUN and isinstance(file, LocalFile) and not self._checks(blob):
             _, start, _, view = _range(source, box, byte_view(out))
             file.read_runs(start, row, run, view)
             return
