@@ -247,6 +247,18 @@ def test_the_bytes_are_rank_0s_at_any_layout_and_the_shares_equal(tmp_path):
         assert_shared([counts[key] for counts in ranks], size_of(f"striped-{key[0]}/{key[1]}"))
 
 
+def test_replicas_that_differ_are_saved_as_rank_0_saves_them(tmp_path):
+    def main(rank):
+        model = laid_out("both")
+        with torch.no_grad():
+            model.blocks[1].down.weight.to_local()[:, 9000:] += rank // 2
+            model.embed.weight += rank
+        save_checkpoint(tmp_path / "a.pt", model, **STRIPED)
+
+    run(4, main)
+    assert_same(dict(saved("a.pt")["state_dict"]), dict(Net(hidden=HIDDEN, seed=1).state_dict()))
+
+
 def test_ranks_that_do_not_see_the_target_only_send_and_leave_nothing(tmp_path):
     def main(rank):
         model = laid_out("tensor", hidden=4 * HIDDEN)

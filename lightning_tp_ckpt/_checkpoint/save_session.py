@@ -17,6 +17,7 @@ from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._base.workers import StorageStalled, run_watched
 from lightning_tp_ckpt._checkpoint import computed
+from lightning_tp_ckpt._checkpoint.equal_copies import from_equal_copies
 from lightning_tp_ckpt._checkpoint.pages import PagePlanner, Stripe
 from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout
 from lightning_tp_ckpt._comm.gather import Gather
@@ -97,11 +98,13 @@ class SaveSession:
         tensors = {**tensors, **(self.writer.tensors if self.writer else {})}
         items = list(dict.fromkeys(i for layout in layouts for item in layout.items for i in computed.inputs(item)))
         jobs = _jobs(control, items, tensors)
+        is_striped = self.options.write_from == "striped" and control.size > 1
+        if is_striped and pool is None:  # a snapshot must not wait for the device, and a Trainer's replicas are equal
+            jobs = from_equal_copies(control, jobs, tensors)
         on_gpu = control.share(any(tensor.is_cuda for tensor in tensors.values()), any)
         self._device = wire_device(on_gpu, tensors.values()) if pool is None else CPU
         self._planner = PagePlanner(layouts, jobs, control.hosts, page_bytes(self.options.buffer_bytes))
         with self._discarding_on_failure():
-            is_striped = self.options.write_from == "striped" and control.size > 1
             self._plan = self._planner.plan(
                 control.rank, self._stripes() if is_striped else self._planner.whole_files()
             )

@@ -1,10 +1,11 @@
 """Which ranks hold which slices of one tensor."""
 
 import bisect
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from lightning_tp_ckpt._sharding.boxes import Box, Shape
 from lightning_tp_ckpt._sharding.layout import Layout, Piece, pieces
@@ -29,6 +30,12 @@ class ShardMap:
                 if order:
                     piece = Piece(piece.box.permuted(order), tuple(piece.local[d] for d in order))
                 self.slices.append((tuple(sorted(group)), piece))
+
+    def with_holders(self, choose: Callable[[Ranks], Ranks]) -> "ShardMap":
+        """The same slices, each with some of its holders."""
+        narrowed = copy.copy(self)
+        narrowed.slices, narrowed._holders = [(choose(ranks), piece) for ranks, piece in self.slices], {}
+        return narrowed
 
     @functools.cached_property
     def complete(self) -> bool:
