@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-from models import Net, assert_same, fit, saved, trainer, weights
+from lightning import Fabric
+from models import PLAN, Net, assert_same, fit, saved, tokens, trainer, weights, world_mesh
 from ranks import alone, run
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from lightning_tp_ckpt import CheckpointError, load_checkpoint
+from lightning_tp_ckpt import CheckpointError, TensorParallelFabricStrategy, apply_tp_plan, load_checkpoint
 
 peft = pytest.importorskip("peft")
 from adapters import CASES, Tuner, base_model, config_for, disturbed, logits, tuned  # noqa: E402
@@ -67,6 +68,62 @@ def test_a_base_folder_and_then_an_adapter_folder_fill_a_model_built_on_meta():
                 assert_same(fresh[key], expected[key], 1e-6)
         assert_same(in_turn, logits(truths[case]), 2e-5)
         assert_same(at_once, in_turn)
+
+
+def test_an_adapter_built_on_meta_starts_the_same_at_any_degree():
+    """The orthogonal initialiser makes two random matrices whose product is zero."""
+    torch.save(weights(Net()), "base.pt")
+
+    def main(_):
+        found = {}
+        for method in (True, "gaussian", "orthogonal"):
+            with torch.device("meta"):
+                model = small(init_lora_weights=method, target_modules=["up", "down"])
+            torch.manual_seed(5)
+            load_checkpoint("base.pt", apply_tp_plan(model, world_mesh(), PLAN))
+            assert_same(model(tokens()[0]), Net()(tokens()[0]), 1e-5)
+            found[method] = {key: value for key, value in weights(model).items() if "lora_" in key}
+        return found
+
+    found = run(2, main)[1]
+    assert_same(found, run(1, main)[0])
+    assert len({value.flatten()[0].item() for value in found["orthogonal"].values()}) == 8
+
+
+def test_fabric_resumes_from_the_adapter_alone():
+    settings = {"use_dora": True, "modules_to_save": ["norm"], "target_modules": ["up", "down"]}
+    torch.save(weights(Net()), "base.pt")
+    (truth := disturbed(small(**settings))).save_pretrained("start")
+
+    def adam(model):
+        return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01, eps=1e-4)
+
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        model(tokens()[0]).square().mean().backward()
+        optimizer.step()
+
+    def start(sources):
+        strategy = TensorParallelFabricStrategy(tp_plan=PLAN, initial_weights=sources)
+        (fabric := Fabric(accelerator="cpu", devices=2, strategy=strategy)).launch()
+        with fabric.init_module(empty_init=True):
+            model = small(**settings)
+        model = fabric.setup(model)
+        return fabric, {"model": model, "optimizer": fabric.setup_optimizers(adam(model))}
+
+    def main(_):
+        fabric, state = start(["base.pt", "start"])
+        train(**state)
+        fabric.save("last.pt", state, filter={"model": lambda key, _: "lora_" in key or "modules_to_save" in key})
+        fabric, state = start("base.pt")
+        fabric.load("last.pt", state)
+        train(**state)
+        return weights(state["model"])
+
+    resumed, optimizer = run(2, main)[0], adam(truth)
+    for _ in range(2):
+        train(truth, optimizer)
+    assert_same(resumed, weights(truth), 1e-5)
 
 
 @pytest.mark.parametrize("case", ["dora", "copies", "tokens"])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._base.errors import format_list
+from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
 from lightning_tp_ckpt._checkpoint import metadata
@@ -23,6 +23,9 @@ from lightning_tp_ckpt._convert.peft_keys import PeftKeys
 from lightning_tp_ckpt._convert.transformers_files import MODELS_FIELD, describe_all, read_assets
 from lightning_tp_ckpt._deferred.sources import PublishedTensor
 from lightning_tp_ckpt._deferred.tensor import is_dense_tensor
+from lightning_tp_ckpt._formats import filesystems
+from lightning_tp_ckpt._formats.files import Location
+from lightning_tp_ckpt._formats.targets import resolve_target
 from lightning_tp_ckpt._formats.weights_folder import ADAPTER_CONFIG, CONFIG
 from lightning_tp_ckpt._formats.writer import FolderFiles, WriteItem
 from lightning_tp_ckpt._parallel.adapter_values import weight_norm
@@ -79,6 +82,15 @@ def warn_of_unsaved(root: nn.Module, model: nn.Module) -> None:
         log.warning(f"These parameters are trained, and lie outside the adapter that is saved: {format_list(names)}")
 
 
+def require_no_adapter_in(folder: Location) -> None:
+    """`from_pretrained` applies an adapter that lies beside a model, and a merged model has it already."""
+    if ADAPTER_CONFIG in filesystems.listing(*resolve_target(folder)):
+        raise CheckpointError(
+            f"the folder has an {ADAPTER_CONFIG}, and from_pretrained would apply that adapter to the merged weights\n"
+            "Give another folder."
+        )
+
+
 def unshared(item: WriteItem) -> WriteItem:
     """The same values as an item of its own, which a writer does not take for a tie."""
     return WriteItem(Computed(PublishedTensor(0, item.shape, item.dtype), [item]), item.shape, item.dtype)
@@ -117,7 +129,7 @@ class Merge:
         items = {key: manifest.item_for(value) if is_dense_tensor(value) else value for key, value in state.items()}
         result = dict(items)
         for (weights, keys), _ in self._stages:
-            inputs: list[WriteItem] = [items[key] for key in keys]  # type: ignore[misc]
+            inputs: list[WriteItem] = [items[key] for key in keys]
             made: dict[Hashable, WriteItem] = {}
             for key, source in weights.items():
                 result[key] = made.setdefault(source, WriteItem(Computed(source, inputs), source.shape, source.dtype))

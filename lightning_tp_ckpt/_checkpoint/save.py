@@ -153,6 +153,8 @@ class _Save:
         def make_writer() -> Writer:
             model, prefix = self.model, self.prefix
             if merge is not None:
+                if chosen.with_config and file is not None:
+                    control.run_io(lambda: adapter_save.require_no_adapter_in(file))
                 model, prefix = merge.apply_to(manifest), merge.prefix_without_peft(prefix)
             exported = _transformers_model(model, prefix) if chosen.with_config else None
             _prepare(manifest, prefix, self.dtype, exported)

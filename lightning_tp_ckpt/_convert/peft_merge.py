@@ -69,13 +69,14 @@ def _merge(layer: nn.Module, path: str) -> None:
 
 def _put_tokens(layer: nn.Module) -> None:
     """peft's `index_copy` would need the whole table for every box of it."""
-    deltas, rows = layer.get_submodule("trainable_tokens_delta")._parameters, {}
+    deltas = layer.get_submodule("trainable_tokens_delta")._parameters
+    rows: dict[int, Tensor] = {}
     weight = layer.get_submodule("base_layer")._parameters["weight"]
     assert weight is not None
     for name in layer.active_adapters:  # type: ignore[union-attr]
         if (delta := deltas.get(name)) is not None:
             indices = vars(layer)["token_indices"][name]
-            rows |= {index % len(weight): delta[n : n + 1].to(weight.dtype) for n, index in enumerate(indices)}
+            rows |= {index: delta[n : n + 1].to(weight.dtype) for n, index in enumerate(indices)}
     parts, done = [], 0
     for index in sorted(rows):
         parts += [weight[done:index], rows[index]]

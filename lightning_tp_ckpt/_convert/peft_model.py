@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from lightning_tp_ckpt._convert.huggingface import own_class
 
 if TYPE_CHECKING:
     from peft import PeftConfig
-    from peft.tuners.lora import LoraLayer
 
 StandIn = Callable[[str, Tensor], Tensor]
 """Given a tensor's plain name and the tensor, what a copy of the model is to hold in its place."""
@@ -27,7 +26,7 @@ def is_peft(value: object, *names: str) -> bool:
     return any(kind.__name__ in names and kind.__module__.startswith("peft.") for kind in type(value).__mro__)
 
 
-def is_lora(module: nn.Module) -> TypeGuard["LoraLayer"]:
+def is_lora(module: nn.Module) -> TypeGuard[Any]:
     return is_peft(module, "LoraLayer")
 
 

@@ -7,7 +7,7 @@ copies in `modules_to_save`, DoRA's magnitudes and the rows of trainable tokens.
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,14 +23,16 @@ from lightning_tp_ckpt._sharding.layout import copy_share, local, locate, pieces
 
 if TYPE_CHECKING:
     from peft import PeftConfig
-    from peft.tuners.lora import LoraLayer
+
+LoraLayer = Any
+"""A module that is also peft's `LoraLayer`, which has no type of its own."""
 
 _AT_RANDOM = ("true", "false", "gaussian", "eva", "orthogonal", "nora")
 _BLOCK_ELEMENTS = 2**20
 _ROUNDING = 0.02  # between two norms of the same bfloat16 weight
 
 
-def draw(layer: nn.Module, configs: Mapping[str, "PeftConfig"], seed: object = None) -> None:
+def draw(layer: nn.Module, configs: Mapping[str, "PeftConfig"], seed: object) -> None:
     """Runs peft's initialiser for each adapter of a tuner's layer. Tensors on the meta device are passed over.
 
     Adapters are small, so each rank draws them whole, from a `seed` that all ranks have for this layer, and keeps its
@@ -46,7 +48,6 @@ def draw(layer: nn.Module, configs: Mapping[str, "PeftConfig"], seed: object = N
         return nn.Parameter(torch.ones(tensor.shape, device="cpu"), False)  # followers stay so until `Follower.follow`
 
     twin = structural_copy(layer, whole)
-    seed = torch.randint(2**31, (), device="cpu").item() if seed is None else seed
     with torch.random.fork_rng([]), torch.device("cpu"):
         for name in (name for name in configs if any(key.split(".")[1:2] == [name] for key in own)):
             torch.default_generator.manual_seed(zlib.crc32(repr((seed, name)).encode()))
@@ -143,18 +144,18 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def _factors(layer: "LoraLayer", name: str) -> tuple[Tensor, Tensor]:
+def _factors(layer: LoraLayer, name: str) -> tuple[Tensor, Tensor]:
     if name in layer.lora_embedding_A:
         return layer.lora_embedding_A[name], layer.lora_embedding_B[name]
     return layer.lora_A[name].weight, layer.lora_B[name].weight
 
 
-def _first_magnitude(layer: "LoraLayer", name: str) -> Tensor:
+def _first_magnitude(layer: LoraLayer, name: str) -> Tensor:
     return weight_norm(layer, name).to(base_of(layer).get_parameter("weight").dtype)
 
 
 @torch.no_grad()
-def weight_norm(layer: "LoraLayer", name: str) -> Tensor:
+def weight_norm(layer: LoraLayer, name: str) -> Tensor:
     """DoRA's norm of the adapted weight, one for each output. Each rank sums its own shard, a block at a time."""
     weight = base_of(layer).get_parameter("weight")
     share, dtype = local(weight), torch.promote_types(weight.dtype, torch.float32)
@@ -171,7 +172,7 @@ def weight_norm(layer: "LoraLayer", name: str) -> Tensor:
 
 def _rows(weight: Tensor, indices: list[int]) -> Tensor:
     rows = local(weight).new_zeros(len(indices), weight.shape[1])
-    wanted = torch.tensor(indices, device=rows.device) % len(weight)
+    wanted = torch.tensor(indices, device=rows.device)
     for ((top, left), (height, width)), values in _blocks(weight):
         here = (wanted >= top) & (wanted < top + height)
         rows[here, left : left + width] = values[wanted[here] - top]

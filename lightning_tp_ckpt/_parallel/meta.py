@@ -101,7 +101,7 @@ def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = ()
         tracking = tracking_dtensors(tensor.device_mesh) if isinstance(tensor, DTensor) else contextlib.nullcontext()
         with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []), torch.no_grad(), tracking:
             torch.manual_seed(zlib.crc32(repr((seed, name, positions)).encode()))
-            _run_initialisers(model, group)
+            _run_initialisers(model, group, seed)
     blank -= {name for name, tensor in named_tensors(model).items() if name in tensors and not _is_unset(tensor)}
     if not lenient and (unset := [name for name in tensors if name in blank]):
         raise no_values(unset)
@@ -167,7 +167,7 @@ def _is_unset(tensor: Tensor) -> bool:
     return own.numel() > 0 and bool((flat_bytes(own.contiguous()) == _UNSET_BYTE).all())
 
 
-def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor], seed: int) -> None:
     concerned = {".".join(name.split(".")[:n]) for name in tensors for n in range(name.count(".") + 1)}
 
     def visit(path: str, module: Any, owner: Any, configs: Mapping[str, "PeftConfig"]) -> None:
@@ -177,7 +177,7 @@ def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor]) -> None:
             if (inner := f"{path}.{name}".lstrip(".")) in concerned:
                 visit(inner, child, None if has_adapters and name != "base_layer" else owner, configs)
         if has_adapters:
-            adapter_values.draw(module, configs)
+            adapter_values.draw(module, configs, (seed, path))
             return
         if callable(own := vars(module).get("reset_parameters")):  # litgpt sets it on instances
             own()
