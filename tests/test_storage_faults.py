@@ -18,8 +18,9 @@ import torch.distributed as dist
 from faults import FAULTS, Bucket, killed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
-from models import SelfSharding, fit
+from models import SelfSharding, fit, world_mesh
 from ranks import DIED, alone, run
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import BertConfig, BertModel
 
 from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint, save_checkpoint
@@ -66,14 +67,15 @@ class Site:
         strategy = TensorParallelStrategy(save_distributed_checkpoint=True)
         self.trainer = L.Trainer(strategy=strategy, callbacks=[ModelCheckpoint(self.url)], **settings)
 
+    def model(self, number):
+        return Numbered(number, self.size)
+
     def save(self, format, name, number):
         if format == "sharded":
-            self.trainer.strategy.connect(Numbered(number, self.size))
+            self.trainer.strategy.connect(self.model(number))
             self.trainer.save_checkpoint(f"{self.url}/{name}")
         else:
-            save_checkpoint(
-                f"{self.url}/{name}", Numbered(number, self.size), format=format, epoch=number, **self.options
-            )
+            save_checkpoint(f"{self.url}/{name}", self.model(number), format=format, epoch=number, **self.options)
 
     def load(self, name):
         report = load_checkpoint(f"{self.url}/{name}", model := Numbered(0, self.size))
@@ -162,6 +164,11 @@ class StripedSite(Site):
     def __init__(self, storage, victim):
         super().__init__(storage)
         self.victim = victim
+
+    def model(self, number):
+        model = super().model(number)
+        model.b = torch.nn.Parameter(distribute_tensor(model.b.data, world_mesh(), [Shard(0)], src_data_rank=None))
+        return model
 
     def save(self, *arguments):
         save = functools.partial(super().save, *arguments)
