@@ -72,6 +72,19 @@ def test_the_fine_tuning_example_follows_transformers_on_one_device():
     assert found == pytest.approx(truth, abs=2e-3) and truth[2] < truth[0] - 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.download
+def test_the_lora_example_resumes_and_both_exports_have_learnt_its_text():
+    from finetune_lora import TEXT
+
+    output = python(EXAMPLES / "finetune_lora.py", deadline=580)
+    losses = printed_losses(output)
+    assert len(losses) == 10 and losses[5] < losses[4] < losses[0] and losses[-1] < 0.3
+    assert Path("lora.ckpt").stat().st_size < 40 * 2**20  # the base model has 513 MiB
+    adapter, merged = (re.search(rf"^{name}: (.*)", output, re.MULTILINE)[1] for name in ("adapter", "merged"))
+    assert adapter == merged and TEXT.startswith(adapter[:50])
+
+
 def test_lightning_cli_takes_the_plan_from_yaml_and_resumes_without_loading_the_whole_file():
     shutil.copy(EXAMPLES / "cli.yaml", ".")
     Path("cli.py").write_text(NO_WHOLE_LOADS + (EXAMPLES / "cli.py").read_text())
