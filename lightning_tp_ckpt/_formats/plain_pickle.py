@@ -37,7 +37,7 @@ class _Unpickler(Unpickler):
 
     def __init__(self, data: bytes, rebuild: Callable[..., Any], persistent_load: Callable[[Any], Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self._rebuild, self.persistent_load = rebuild, persistent_load  # type: ignore[method-assign, assignment]
+        self._rebuild, self.persistent_load = rebuild, persistent_load  # type: ignore[method-assign]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):

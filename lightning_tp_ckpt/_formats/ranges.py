@@ -129,7 +129,8 @@ class RangeReader:
                 start = first.start - first.blob.start
                 self.checksums.note(first.blob, start, start + len(first.view), crc)
             return
-        views, at, junk = [], first.start, memoryview(bytearray(_REMOTE_GAP))
+        views: list[memoryview] = []
+        at, junk = first.start, memoryview(bytearray(_REMOTE_GAP))
         for _, start, _, view in group:
             views += (junk[: start - at], view)
             at = start + len(view)
