@@ -23,7 +23,7 @@ def test_the_gpu_benchmark_checks_values_on_the_simulator_and_prints_no_figure()
     if not is_simulated():
         pytest.skip("on cards it is the benchmark that runs the tests")
     output = python(ROOT / "benchmarks/on_gpu.py", "--no-tests", "--cases", "weights", "save", deadline=500)
-    assert "On the CUDA simulator" in output and output.count("| lightning_tp_ckpt | ok |") == 3
+    assert "On the CUDA simulator" in output and output.count("| lightning_tp_ckpt | ok |") == 4
     assert not re.search(r"\| [\d.]+ \||%", output)
 
 

@@ -67,6 +67,7 @@ class SharedScatter:
     memory: ByteBuffer
     read: Callable[[list[tuple[int, Box, Tensor]]], None]
     bytes_sent: int = 0
+    """What the plan has this rank send, so that a report does not depend on how the slices travelled."""
 
     def run(self, advance: Callable[[int], object]) -> None:
         control, done, patience = self.control, 0, self.control.io_timeout.total_seconds()
@@ -80,10 +81,10 @@ class SharedScatter:
                 ready = control.from_root(functools.partial(self._read_ahead, done))
                 for bucket in self.buckets[done:ready]:
                     program = bucket.program
+                    self.bytes_sent += sum(program.messages[op.message].nbytes for op in program.ops if op.send)
                     if control.rank:
                         self._copy_out(bucket)
                     else:
-                        self.bytes_sent += sum(message.nbytes for message in program.messages)
                         advance(program.chunk_bytes)
                 done = ready
         finally:
