@@ -9,21 +9,26 @@ from devices import is_simulated
 from programs import ROOT, python
 
 
-def test_the_benchmark_at_toy_size():
-    cases = ("weights", "small", "save", "step", "scale", "replicas", "limited")
+def at_toy_size(*cases):
     output = python(ROOT / "benchmarks/run.py", *cases, "--tiny", "--repeats=1", "--chart=chart.png", deadline=500)
-    assert output.count("| lightning_tp_ckpt |") == output.count("###") == 15
+    assert Path("chart.png").stat().st_size
+    return output
+
+
+def test_the_benchmark_at_toy_size():
+    output = at_toy_size("weights", "small", "replicas", "limited")
+    assert output.count("| lightning_tp_ckpt |") == output.count("###") == 10
     assert all(float(share) <= 1.05 for share in re.findall(r"([\d.]+) files in all", output))
     assert float(re.search(r"rank 0 sends ([\d.]+) files", output)[1]) <= 1.05
-    assert Path("chart.png").stat().st_size
 
 
 @pytest.mark.gpu
-def test_the_gpu_benchmark_checks_values_on_the_simulator_and_prints_no_figure():
+@pytest.mark.parametrize("case", ["weights", pytest.param("save", marks=pytest.mark.slow)])
+def test_the_gpu_benchmark_checks_values_on_the_simulator_and_prints_no_figure(case):
     if not is_simulated():
         pytest.skip("on cards it is the benchmark that runs the tests")
-    output = python(ROOT / "benchmarks/on_gpu.py", "--no-tests", "--cases", "weights", "save", deadline=500)
-    assert "On the CUDA simulator" in output and output.count("| lightning_tp_ckpt | ok |") == 4
+    output = python(ROOT / "benchmarks/on_gpu.py", "--no-tests", "--cases", case, deadline=500)
+    assert "On the CUDA simulator" in output and output.count("| lightning_tp_ckpt | ok |") == 2
     assert not re.search(r"\| [\d.]+ \||%", output)
 
 
@@ -40,5 +45,5 @@ def test_among_1024_ranks_a_stripe_is_an_equal_share(way):
 
 @pytest.mark.slow
 def test_the_other_cases_at_toy_size():
-    output = python(ROOT / "benchmarks/run.py", "resume", "s3", "--tiny", "--repeats=1", "--chart=c.png", deadline=500)
-    assert output.count("| lightning_tp_ckpt |") == output.count("| 4 hosts |") == 2
+    output = at_toy_size("resume", "save", "step", "scale", "s3")
+    assert output.count("| lightning_tp_ckpt |") == 7 and output.count("| 4 hosts |") == 2

@@ -160,7 +160,7 @@ def large(state):
     return {"0.weight": fused.to(torch.bfloat16), "1.weight": first.t(), "2.weight": second, "3.weight": padded}
 
 
-@pytest.mark.parametrize("where", ["preprocess_fn", "on_load_checkpoint"])
+@pytest.mark.parametrize("where", ["preprocess_fn", pytest.param("on_load_checkpoint", marks=pytest.mark.slow)])
 def test_converting_a_large_file_costs_no_more_than_the_buffer(where):
     def write(_):
         shapes = {"q": (4096, 4096), "k": (4096, 4096), "packed": (4096, 8192), "embed": (8192, 4096), "scale": (4096,)}

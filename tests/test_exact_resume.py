@@ -62,11 +62,17 @@ class WithValidation(Model):
     [
         (2, Model, "shuffled", {"max_epochs": 3}),
         (2, WithValidation, "shuffled", {"max_steps": 9, "val_check_interval": 2}),
-        (2, WithValidation, "stateful", {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}),
+        pytest.param(
+            2,
+            WithValidation,
+            "stateful",
+            {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1},
+            marks=pytest.mark.slow,
+        ),
         pytest.param(2, WithValidation, "sampler", {"max_epochs": 3, "val_check_interval": 1}, marks=pytest.mark.slow),
         pytest.param(4, WithValidation, "sampler", {"max_epochs": 3}, marks=pytest.mark.slow),
         (4, Model, "stateful", {"max_steps": 9}),
-        (4, Model, "stream", {"max_epochs": 3}),
+        pytest.param(4, Model, "stream", {"max_epochs": 3}, marks=pytest.mark.slow),
     ],
 )
 def test_from_every_checkpoint_of_a_run(world, kind, data, limit):

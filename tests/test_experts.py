@@ -76,6 +76,7 @@ class Adam(Tuner):
         return torch.optim.AdamW(self.parameters(), lr=1e-3, eps=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_run_moves_between_the_cuts_and_between_degrees(family):
     source = tiny_model(family)
@@ -103,7 +104,7 @@ def test_a_run_moves_between_the_cuts_and_between_degrees(family):
     assert_same(saved("4.ckpt")["optimizer_states"][0]["state"], truth["optimizer_states"][0]["state"], 1e-5)
 
 
-@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize("degree", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_degree_need_not_divide_the_key_value_heads(degree):
     thirds = {"hidden_size": 48, "num_attention_heads": 12, "num_key_value_heads": 3, "head_dim": 4}
     old_falcon = {"new_decoder_architecture": False, "hidden_size": 48, "num_attention_heads": 3}

@@ -165,7 +165,9 @@ def test_dtensors_anywhere_are_saved_whole_and_load_back_into_a_sharded_copy():
     assert_same(second[1], weights(Net().blocks))
 
 
-@pytest.mark.parametrize("averaging", [WeightAveraging, lambda: EMAWeightAveraging(decay=0.7)])
+@pytest.mark.parametrize(
+    "averaging", [WeightAveraging, pytest.param(lambda: EMAWeightAveraging(decay=0.7), marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(("kind", "strategy"), [(SelfSharding, {}), (Net, {"tp_plan": PLAN})])
 def test_weight_averaging_to_and_from_one_device(averaging, kind, strategy):
     def go(model, epochs):

@@ -44,6 +44,7 @@ def test_the_resume_example(launcher):
     assert len(re.findall(r"Loaded \S+ on 2 ranks", output)) == 1
 
 
+@pytest.mark.slow
 def test_the_pipeline_example_stops_and_resumes():
     output = python(EXAMPLES / "pipeline.py")
     assert "Loaded pipeline.ckpt on 4 ranks" in output
@@ -53,6 +54,7 @@ def test_the_pipeline_example_stops_and_resumes():
     assert list(model.losses.values()) == pytest.approx(truth[4:], abs=3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_the_fine_tuning_example_follows_transformers_on_one_device():
     from finetune_hf import TEXT

@@ -55,6 +55,7 @@ def test_saving_changes_nothing_in_the_run():
     run(2, main)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.disk_usage("/tmp").free < 12 * 2**30, reason="needs room for a 4 GiB file")
 def test_beyond_4_gib_with_flat_memory():
     def build():

@@ -64,6 +64,7 @@ def test_the_strategy_gives_a_user_whole_tensors_on_rank_zero():
     assert optimizer["param_groups"] == true_optimizer["param_groups"] and others == ({}, {})
 
 
+@pytest.mark.slow
 def test_a_large_array_is_saved_if_it_can_be_loaded_and_named_if_not():
     class Model(Net):
         def on_save_checkpoint(self, checkpoint):

@@ -237,7 +237,7 @@ def test_a_fault_at_each_step_of_a_save(storage, format):
     alone(lambda: faults_twice(Site(storage), [format], ["late"], []), deadline=400)
 
 
-@pytest.mark.parametrize("storage", ["no exchange", "store"])
+@pytest.mark.parametrize("storage", ["no exchange", pytest.param("store", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("formats", ["torch sharded", "sharded torch"])
 def test_a_fault_while_a_file_and_a_folder_replace_each_other(storage, formats):
     alone(lambda: faults_twice(Site(storage), formats.split(), ["fail", "outage"], []), deadline=400)

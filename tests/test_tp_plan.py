@@ -63,6 +63,7 @@ class Fused(Net):
         return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3, foreach=True)
 
 
+@pytest.mark.slow
 def test_fused_weights_keep_the_single_device_layout_through_any_degree():
     def go(epochs, strategy=None, **kwargs):
         resume = os.path.abspath(f"{epochs - 1}.ckpt") if epochs > 1 else None

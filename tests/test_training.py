@@ -51,11 +51,8 @@ CASES = {
 @pytest.mark.parametrize(
     ("case", "world"),
     [(case, 2) for case in CASES]
-    + [(case, 4) for case in ("accumulate", "fused", "bf16-mixed")]
-    + [
-        pytest.param(case, 4, marks=pytest.mark.slow)
-        for case in ("clip by norm", "clip by value", "foreach", "bf16-true")
-    ],
+    + [("accumulate", 4)]
+    + [pytest.param(case, 4, marks=pytest.mark.slow) for case in CASES if case != "accumulate"],
 )
 def test_matches_one_device(case, world):
     make, settings, atol = CASES[case]

@@ -56,8 +56,11 @@ def on_meta(run, folder):
 @pytest.mark.parametrize(
     ("kind", "world"),
     [(kind, 2) for kind in ("llama", "qwen3", "phi3", "gemma2", "olmo2", "mistral", "gpt2")]
-    + [("qwen3", 4), ("gpt2", 4)]
-    + [pytest.param(kind, 4, marks=pytest.mark.slow) for kind in ("llama", "phi3", "gemma2", "olmo2", "mistral")],
+    + [("qwen3", 4)]
+    + [
+        pytest.param(kind, 4, marks=pytest.mark.slow)
+        for kind in ("llama", "phi3", "gemma2", "olmo2", "mistral", "gpt2")
+    ],
 )
 def test_fine_tuning_from_a_saved_folder_matches_one_process(kind, world):
     folder = os.path.abspath("model")
