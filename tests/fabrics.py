@@ -72,6 +72,7 @@ def assert_alike(actual, expected, atol=1e-5, where=""):
             assert_alike(*pair, atol, f"{where}/{index}")
     elif isinstance(expected, torch.Tensor):
         assert type(actual) is type(expected), where
-        torch.testing.assert_close(actual, expected, atol=atol, rtol=0, msg=lambda text: f"{where}: {text}")
+        rtol = 1e-6 if atol else 0  # near 100, float32's steps are as large as the default `atol`
+        torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, msg=lambda text: f"{where}: {text}")
     else:
         assert actual == expected, where
