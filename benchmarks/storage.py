@@ -137,7 +137,7 @@ def _use_endpoint(port: int) -> None:
 
 
 def s3(settings: Settings) -> Iterator[Table]:
-    size = settings.size(Size(2, 1024, 2816, 8000))
+    size = settings.size(Size(5, 1024, 2816, 8000))
     path = settings.write("weights.pt", partial(llama.state_dict, size))
 
     def directly(work: Callable[..., object]) -> None:
