@@ -117,16 +117,24 @@ def weights(settings: Settings) -> Iterator[Table]:
             yield f"{title}, TP={degree}", os.path.getsize(path), launch(degree, case, settings.device)
 
 
+def _host_bytes(model: Llama) -> int:
+    return sum(llama.own(parameter).nbytes for parameter in model.parameters() if parameter.is_cpu)
+
+
 class _Resume(L.Callback):
     """Times a Trainer from the sharded model to the start of training, checks the state, and ends the run."""
 
     def __init__(self, model: Llama) -> None:
         self.meter, configure = Meter(), model.configure_model
-        model.configure_model = lambda: (configure(), self.meter.start())
+
+        def configure_and_start() -> None:
+            configure()
+            self.meter.start(10 * _host_bytes(model))  # about what the stock strategy allocates
+
+        model.configure_model = configure_and_start
 
     def on_train_start(self, trainer: L.Trainer, module: Llama) -> None:
-        shares = (llama.own(parameter) for parameter in module.parameters())
-        self.sample = self.meter.stop(lambda: sum(2 * share.nbytes for share in shares if share.is_cpu))
+        self.sample = self.meter.stop(lambda: 2 * _host_bytes(module))
         llama.check(module, trainer.optimizers[0])
         trainer.should_stop = True
 

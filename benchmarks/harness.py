@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -51,6 +52,13 @@ def _settle() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def _touch(nbytes: int) -> None:
+    """Uses memory and frees it, so that a virtual machine's host has it ready. A host may take back what is idle."""
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))
+
+
 def _barrier() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -60,8 +68,11 @@ def _barrier() -> None:
 class Meter:
     """Every rank calls `start` and `stop`."""
 
-    def start(self) -> None:
+    def start(self, fresh_bytes: int = 0) -> None:
+        """`fresh_bytes` is how much memory the work may allocate."""
         _settle()
+        if fresh_bytes:
+            _touch(fresh_bytes)
         Path("/proc/self/clear_refs").write_text("5")
         self._resting = _memory("VmRSS")
         _barrier()
