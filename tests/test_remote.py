@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import PLAN, Net, assert_same, fit, sharded_net, weights
 from ranks import failure, peak_growth, run
-from stores import Shelf
+from stores import Shelf, slow_uplink
 from torch import nn
 
 from lightning_tp_ckpt import load_checkpoint, save_checkpoint
@@ -113,6 +113,19 @@ def test_s3_gets_parts_in_parallel_and_no_head_for_each_get(s3):
 
     most, calls = run(1, main)[0]
     assert most > 1 and calls["get_object"] > 15 and calls["head_object"] <= 4
+
+
+def test_a_part_may_take_longer_than_the_read_timeout_of_s3fs(s3, s3_endpoint):
+    url, contents = s3
+
+    def main(_):
+        s3fs.S3FileSystem.read_timeout = 2  # in place of 15 s
+        with slow_uplink(s3_endpoint, 1.5e6) as os.environ["AWS_ENDPOINT_URL"]:
+            save_checkpoint(f"{url}/a.pt", model := nn.Linear(2500, 1000))
+        return weights(model)
+
+    saved = run(1, main)[0]
+    assert_same(torch.load(io.BytesIO(contents()["a.pt"]))["state_dict"], saved)
 
 
 def test_remote_reads_are_few_large_parallel_and_in_file_order(shelf):

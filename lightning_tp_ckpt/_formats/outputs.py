@@ -17,6 +17,7 @@ MIB = 2**20
 _MOST_VIEWS = 1000  # pwritev takes 1,024
 _SAMPLE_BYTES = 256
 _PART, _LEAST_PART, _MOST_PARTS = 8 * MIB, 5 * MIB, 9900  # S3 takes 10,000, and a size may be an estimate
+_SLOWEST_PART = 32 * 2**10  # bytes a second
 
 
 class Output:
@@ -195,6 +196,7 @@ class UploadOutput(Output):
         self._filesystem, self.path, self._creates = filesystem, path, upload_id is None
         usual = _PART if size > 64 * _PART else _LEAST_PART  # small parts let more ranks share a small file
         self.stripe_bytes = max(usual, -(-size // (_MOST_PARTS * MIB)) * MIB)
+        self._patient = _with_read_timeout(filesystem, self.stripe_bytes // _SLOWEST_PART)
         bucket, key, _ = filesystem.split_path(path)
         self._upload = {"Bucket": bucket, "Key": key}
         self.upload_id = self._upload["UploadId"] = upload_id or self._call("create_multipart_upload")["UploadId"]
@@ -204,7 +206,8 @@ class UploadOutput(Output):
 
     def _call(self, method: str, **arguments: object) -> dict[str, Any]:
         note_progress()
-        return self._filesystem.call_s3(method, **self._upload, **arguments)
+        client = self._patient if method in ("upload_part", "complete_multipart_upload") else self._filesystem
+        return client.call_s3(method, **self._upload, **arguments)
 
     def require_upload(self) -> None:
         """Raises unless the server that this rank talks to has the upload."""
@@ -258,3 +261,12 @@ class UploadOutput(Output):
         if self._creates:
             with contextlib.suppress(Exception):
                 self._call("abort_multipart_upload")
+
+
+def _with_read_timeout(filesystem: AbstractFileSystem, seconds: int) -> AbstractFileSystem:
+    """The same S3 file system, which waits at least that long for an answer unless the user has set a time.
+
+    s3fs waits 15 s, and counts them while a part is still being sent. Parts that share a link can take far longer.
+    """
+    config = {"read_timeout": max(seconds, filesystem.read_timeout)} | filesystem.config_kwargs
+    return type(filesystem)(*filesystem.storage_args, **filesystem.storage_options | {"config_kwargs": config})
