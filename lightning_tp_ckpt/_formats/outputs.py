@@ -1,9 +1,10 @@
 """Where a save's bytes go: a stream, a file on a disk, or an upload to S3."""
 
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
@@ -15,6 +16,7 @@ from lightning_tp_ckpt._formats.filesystems import remove
 MIB = 2**20
 
 _MOST_VIEWS = 1000  # pwritev takes 1,024
+_WRITE_BYTES = MIB  # Linux caches a longer write in huge pages, which a virtual machine may be slow to find
 _SAMPLE_BYTES = 256
 _PART, _LEAST_PART, _MOST_PARTS = 8 * MIB, 5 * MIB, 9900  # S3 takes 10,000, and a size may be an estimate
 _SLOWEST_PART = 32 * 2**10  # bytes a second
@@ -123,6 +125,16 @@ def _write_all(stream: IO[bytes], view: memoryview) -> None:
         view = view[len(view) if count is None else count :]  # a raw stream may take only a part
 
 
+def _first_bytes(views: Iterable[memoryview], count: int) -> list[memoryview]:
+    """As much of the first `count` bytes as one call of `pwritev` takes."""
+    found = []
+    for view in itertools.islice(views, _MOST_VIEWS):
+        found.append(view[:count])
+        if (count := count - len(view)) <= 0:
+            break
+    return found
+
+
 class DiskOutput(Output):
     """A file on a local or a shared file system. Only the rank that `creates` it ever makes or removes anything."""
 
@@ -143,7 +155,7 @@ class DiskOutput(Output):
         if rest:
             self._sample = offset, bytes(rest[-1][:_SAMPLE_BYTES])
         while rest:
-            count = os.pwritev(file.fileno(), rest[: -_MOST_VIEWS - 1 : -1], at)
+            count = os.pwritev(file.fileno(), _first_bytes(reversed(rest), _WRITE_BYTES - at % _WRITE_BYTES), at)
             note_progress()
             at += count
             while rest and count >= len(rest[-1]):
