@@ -17,7 +17,7 @@ from lightning_tp_ckpt._deferred.sources import Blob, FileTensor
 from lightning_tp_ckpt._formats.checksums import Checksums
 from lightning_tp_ckpt._formats.files import File, LocalFile, RemoteFile
 from lightning_tp_ckpt._formats.zip_index import Inflater
-from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense, span
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, dot, is_dense, span
 
 _LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in the CPU's cache
 _STEP = 8 * 2**20
@@ -42,7 +42,7 @@ class RangeReader:
     def __init__(self, files: list[File], verify: bool) -> None:
         self._files, self._verify = files, verify
         self._inflater: tuple[Blob, Inflater] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._thread = threading.Lock(), threading.local()
         self.checksums = Checksums(self._read_blob)
 
     def read(self, requests: Iterable[Request]) -> None:
@@ -79,7 +79,7 @@ class RangeReader:
             file.read_runs(start, row, run, view)
             return
         step = min(box.size[0], max(1, min(out.nbytes, _LOCAL_STEP if file.local else _STEP) // row))
-        buffer = torch.empty((step, *source.shape[1:]), dtype=source.dtype, device="cpu")
+        buffer = self._scratch((step, *source.shape[1:]), source.dtype)
         view, end = byte_view(buffer), box.start[0] + box.size[0]
         for at in range(box.start[0], end, step):
             rows = Box.whole(source.shape).along(0, at, min(step, end - at))
@@ -93,12 +93,19 @@ class RangeReader:
         dim = max((d for d, size in enumerate(box.size) if size > 1), key=source.stride.__getitem__, default=0)
         gap = source.stride[dim] - span(box.along(dim, 0, 1).size, source.stride)
         if box.numel == 1 or (count * itemsize <= _STEP and gap * itemsize <= _WIDE_GAP):
-            covering = torch.empty(count, dtype=source.dtype, device="cpu")
+            covering = self._scratch((count,), source.dtype)
             self._read_group([_range(source, box, byte_view(covering))])
             out.copy_(covering.as_strided(box.size, source.stride))
             return
         for half in box.halves(dim):
             self._read_strided(source, half, half.rebased(box.start).of(out))
+
+    def _scratch(self, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """This thread's buffer, until its next call. A new one for each read would fragment the heap."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if (memory := getattr(self._thread, "memory", None)) is None or memory.nbytes < nbytes:
+            memory = self._thread.memory = torch.empty(max(nbytes, _LOCAL_STEP), dtype=torch.uint8, device="cpu")
+        return memory[:nbytes].view(dtype).view(shape)
 
     def _neighbours(self, ranges: list[_Range]) -> Iterator[list[_Range]]:
         group: list[_Range] = []
