@@ -12,7 +12,7 @@ from ranks import failure, peak_growth, run
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn import functional as F
 
 from lightning_tp_ckpt import apply_tp_plan, load_checkpoint
@@ -194,6 +194,27 @@ def test_converting_a_large_file_costs_no_more_than_the_buffer(where):
     for growth, result in run(2, main):
         assert growth < 120  # of a file of 384 MiB, whose largest tensor has 128
         assert_same(result, truth)
+
+
+@pytest.mark.slow
+def test_ranks_that_read_their_own_columns_of_stacked_tensors_stay_within_the_buffer():
+    def stacked(state):
+        return {"weight": torch.stack([state[str(number)] for number in range(64)])}
+
+    def main(rank):
+        model, share = nn.Module(), torch.ones(64, 2048, 1792, dtype=torch.bfloat16)
+        model.weight = nn.Parameter(DTensor.from_local(share, world_mesh(), [Shard(2)]))
+        settings = {"preprocess_fn": stacked, "read_from": "all", "buffer_bytes": 2**27}
+        growth = peak_growth(lambda: load_checkpoint(path, model, **settings))
+        assert all(torch.equal(share[n], expert(n).chunk(2, 1)[rank]) for n in range(64))
+        return growth
+
+    def expert(number):
+        return (torch.arange(3584) % 100 + number).bfloat16().repeat(2048, 1)
+
+    path = os.path.abspath("a.safetensors")
+    run(1, lambda _: save_file({str(number): expert(number) for number in range(64)}, path))
+    assert max(run(2, main)) < 128
 
 
 def test_operations_read_nothing_and_what_is_dropped_is_never_read():
