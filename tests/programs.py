@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -47,3 +49,9 @@ def started(*command, cwd=None, **variables):
 def python(*arguments, code=0, deadline=300, **variables):
     with started(sys.executable, *arguments, **variables) as finish:
         return finish(code, deadline)
+
+
+def published(name):
+    """The folder of a model's config and weights in the Hugging Face cache, fetched as `from_pretrained` does it."""
+    hf_hub_download(name, "config.json")
+    return os.path.dirname(hf_hub_download(name, "model.safetensors"))

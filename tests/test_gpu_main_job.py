@@ -5,8 +5,8 @@ import os
 import lightning as L
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from models import assert_same, saved, trainer
+from programs import published
 from ranks import alone, run
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
@@ -72,7 +72,7 @@ def train_and_resume(folder):
 
 @pytest.mark.download
 def test_smollm2_from_its_published_files():
-    train_and_resume(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["config.json", "*.safetensors"]))
+    train_and_resume(published("HuggingFaceTB/SmolLM2-135M"))
 
 
 def test_a_small_random_llama_with_the_heads_of_smollm2():

@@ -81,7 +81,8 @@ def test_passing_failures_are_retried_and_lasting_ones_are_not(monkeypatch):
     alone(main)
 
 
-def test_hub_urls_name_a_type_a_revision_and_a_path_and_may_be_slow():
+@pytest.mark.parametrize("lists_by", ["name", pytest.param("commit", marks=pytest.mark.slow)])
+def test_hub_urls_name_a_type_a_revision_and_a_path_and_may_be_slow(lists_by):
     revisions = {"models/o/n/main": 1, "models/o/n/refs/pr/3": 2, "datasets/o/n/main": 3, "models/o/n/a/b": 4}
     names = ["model.safetensors", "in[1]/w@1.pt"]
 
@@ -92,6 +93,12 @@ def test_hub_urls_name_a_type_a_revision_and_a_path_and_may_be_slow():
 
     def answer(request):
         path = unquote(request.path.partition("?")[0])
+        if lists_by == "name" and re.search(r"/tree/\d", path):  # as some mirrors answer
+            return 404, {"Content-Length": 0}, []
+        for key, number in revisions.items() if lists_by == "name" else ():
+            kind, _, _, revision = key.split("/", 3)
+            if ("datasets/" in path) == (kind == "datasets"):
+                path = re.sub(f"/(tree|resolve)/{revision}", rf"/\g<1>/{str(number) * 40}", path)
         if match := re.fullmatch(r"/api/(\w+/o/n)/revision/(.+)", path):
             commit = str(revisions[f"{match[1]}/{match[2]}"]) * 40
             reply = {"id": "o/n", "sha": commit, "siblings": [{"rfilename": name} for name in names]}
@@ -122,3 +129,7 @@ for url in sys.argv[1:]:
         arguments = [sys.executable, "-c", script, *(f"hf://{url}" for url in urls)]
         done = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=400)
     assert done.stdout.split() == list(map(str, urls.values())), done.stderr
+    assert ("Cannot list the files of o/n" in done.stderr) == (lists_by == "commit")
+    environment["HF_HUB_OFFLINE"] = "1"
+    cached = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=400)
+    assert cached.stdout == done.stdout and "Cannot list" not in cached.stderr, cached.stderr

@@ -8,8 +8,8 @@ import lightning as L
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from models import assert_same, batches, fit, saved, trainer, weights
+from programs import published
 from ranks import failure, run
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -146,7 +146,7 @@ def test_an_export_replaces_the_weights_in_a_folder_and_keeps_the_rest():
     [("HuggingFaceTB/SmolLM2-135M-Instruct", 3, False), ("distilbert/distilgpt2", 2, True)],
 )
 def test_a_published_model_gives_transformers_logits(name, degree, by_url):
-    folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    folder = published(name)
     with torch.no_grad():
         truth = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(IDS).logits
 

@@ -15,6 +15,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.logs import in_units, log
 from lightning_tp_ckpt._convert import huggingface
 from lightning_tp_ckpt._formats import filesystems as fs
+from lightning_tp_ckpt._formats import hub
 from lightning_tp_ckpt._formats.weights_folder import CONFIG, INDEX_SUFFIX, WEIGHT_SUFFIXES
 from lightning_tp_ckpt._formats.writer import FolderFiles
 
@@ -141,17 +142,13 @@ def read_assets(location: str | os.PathLike[str]) -> dict[str, bytes]:
 
 def _downloaded(url: str) -> str:
     try:
-        from huggingface_hub import parse_hf_uri, snapshot_download
+        from huggingface_hub import parse_hf_uri
 
         uri = parse_hf_uri(url)
         base = f"{glob.escape(uri.path_in_repo)}/" if uri.path_in_repo else ""
-
-        def fetch(wanted: str, unwanted: list[str]) -> str:
-            where = {"repo_type": uri.type, "revision": uri.revision}
-            return snapshot_download(uri.id, **where, allow_patterns=base + wanted, ignore_patterns=unwanted)  # type: ignore[call-overload]
-
-        fs.retried(lambda: fetch(f"{_TEMPLATES}/*", []))
-        folder = fs.retried(lambda: fetch("*", [f"{base}*/*", f"{base}.*", *(f"*{end}" for end in _NOT_ASSETS)]))
+        where, unwanted = (uri.id, uri.type, uri.revision), [f"{base}*/*", f"{base}.*", *(f"*{e}" for e in _NOT_ASSETS)]
+        folder = fs.retried(lambda: hub.fetch(*where, [f"{base}*"], unwanted))
+        fs.retried(lambda: hub.fetch(*where, [f"{base}{_TEMPLATES}/*"], []))
     except Exception as error:
         raise CheckpointError(f"the download of the assets {url} failed ({explain(error)})") from error
     return os.path.join(folder, uri.path_in_repo)

@@ -1,11 +1,15 @@
-"""Downloads the weights that an `hf://` location names."""
+"""Downloads the files that an `hf://` location names."""
 
+import functools
 import glob
 import os
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
-from lightning_tp_ckpt._base.workers import current_progress
+from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.workers import current_progress, in_parallel
 from lightning_tp_ckpt._formats.filesystems import retried
 
 _CHOICES = (
@@ -17,12 +21,42 @@ _CHOICES = (
 )
 _CONFIGS = ("config.json", "adapter_config.json")
 _SECONDS_BETWEEN_REPORTS = 20  # the client reports every 10 MiB, which takes this long on a slow line
+_DOWNLOADS = 8
+
+
+def fetch(
+    repo: str, kind: str, revision: str | None, wanted: Sequence[str], unwanted: Sequence[str], bar: Any = None
+) -> str:
+    """Brings the files that match the patterns into the cache, and returns their snapshot's folder.
+
+    `snapshot_download` alone would do, but it lists a repository by commit, which some mirrors cannot, and then it
+    returns whatever the cache has without a word. `bar` is a tqdm class.
+    """
+    from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    patterns: dict[str, Any] = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
+    names: list[str] = []
+    try:
+        names += filter_repo_objects(list_repo_files(repo, repo_type=kind, revision=revision), **patterns)
+    except Exception as error:
+        if not is_offline_mode():
+            log.warning(f"Cannot list the files of {repo}, so only the cache may have them ({explain(error)})")
+    if not names:
+        return snapshot_download(repo, repo_type=kind, revision=revision, tqdm_class=bar, **patterns)
+
+    def get(name: str, revision: str | None) -> str:
+        return hf_hub_download(repo, name, repo_type=kind, revision=revision, tqdm_class=bar)
+
+    folder = get(names[0], revision)[: -len(names[0]) - 1]
+    in_parallel(lambda name: get(name, os.path.basename(folder)), names[1:], _DOWNLOADS)  # all of one commit
+    return folder
 
 
 def download(location: str) -> str:
     """Fetches `hf://[type/]org/name[@revision][/path]` into the Hugging Face cache, and returns its local path."""
     try:
-        from huggingface_hub import parse_hf_uri, snapshot_download
+        from huggingface_hub import parse_hf_uri
         from huggingface_hub.utils.tqdm import tqdm
     except ImportError as error:
         raise CheckpointError("hf:// needs the huggingface_hub package\nRun pip install -U huggingface_hub.") from error
@@ -42,20 +76,14 @@ def download(location: str) -> str:
     inner = glob.escape(uri.path_in_repo)
     base = f"{inner}/" if inner else ""
 
-    def fetch(patterns: tuple[str, ...]) -> str:
+    def with_configs(patterns: tuple[str, ...]) -> str:
         progress.note(_SECONDS_BETWEEN_REPORTS)
-        return snapshot_download(
-            bare[1] if bare else uri.id,
-            repo_type=uri.type,
-            revision=uri.revision,
-            allow_patterns=[base + pattern for pattern in (*patterns, *_CONFIGS)] + ([inner] if inner else []),
-            ignore_patterns=f"{base}*/*",
-            tqdm_class=Reporting,
-        )
+        wanted = [base + pattern for pattern in (*patterns, *_CONFIGS)] + ([inner] if inner else [])
+        return fetch(bare[1] if bare else uri.id, uri.type, uri.revision, wanted, [f"{base}*/*"], Reporting)
 
     try:
         for patterns in _CHOICES:
-            path = os.path.join(retried(lambda patterns=patterns: fetch(patterns)), uri.path_in_repo)  # type: ignore[misc]
+            path = os.path.join(retried(functools.partial(with_configs, patterns)), uri.path_in_repo)
             if os.path.isfile(path) or (os.path.isdir(path) and set(os.listdir(path)) & set(patterns)):
                 break
     except Exception as error:
