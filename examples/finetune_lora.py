@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=3)
     parser.add_argument("--steps", type=int, default=5, help="before the stop, and again after it")
     options = parser.parse_args()
+    L.seed_everything(0)
     base = options.model if os.path.isdir(options.model) else f"hf://{options.model}"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     batches = torch.utils.data.DataLoader(tokenizer([TEXT] * options.steps, return_tensors="pt").input_ids)
