@@ -102,9 +102,9 @@ def _s3_server() -> Iterator[int]:
             server.kill()
 
 
-def _start_link(server_port: int) -> int:
-    """Starts a relay to the server, whose connections share `LINK_RATE` in each direction. Returns its port."""
-    up, down = Throttle(LINK_RATE), Throttle(LINK_RATE)
+def start_link(server_port: int, rate: float) -> int:
+    """Starts a relay to the server, whose connections share `rate` in each direction. Returns its port."""
+    up, down = Throttle(rate), Throttle(rate)
 
     def pump(source: socket.socket, target: socket.socket, throttle: Throttle) -> None:
         with contextlib.suppress(OSError):
@@ -152,7 +152,7 @@ def s3(settings: Settings) -> Iterator[Table]:
     def case(per_host: int) -> list[Sample]:
         rank, ports = dist.get_rank(), [0] * RANKS
         os.environ["NODE_RANK"] = str(rank // per_host)
-        dist.all_gather_object(ports, 0 if rank % per_host else _start_link(port))
+        dist.all_gather_object(ports, 0 if rank % per_host else start_link(port, LINK_RATE))
         _use_endpoint(ports[rank - rank % per_host])
         model = settings.sharded(size)
         save = partial(save_checkpoint, f"{_BUCKET}/saved.pt", model, write_from="striped")

@@ -1,10 +1,7 @@
 """Fixtures for storage behind fsspec URLs: a protocol of the tests' own, and S3 on a server that they start."""
 
-import contextlib
-import math
 import os
 import socket
-import socketserver
 import sys
 import threading
 import time
@@ -76,30 +73,6 @@ def s3(s3_endpoint, monkeypatch):
     bucket = boto3.Session().resource("s3", endpoint_url=s3_endpoint).create_bucket(Bucket=f"box{time.time_ns()}")
     yield f"s3://{bucket.name}", lambda: {item.key: item.get()["Body"].read() for item in bucket.objects.all()}
     assert not list(bucket.multipart_uploads.all())
-
-
-@contextlib.contextmanager
-def slow_uplink(endpoint, rate):
-    """Another URL for the server, through which each connection sends `rate` bytes a second."""
-
-    def forward(source, target, rate):
-        with contextlib.suppress(OSError):
-            while data := source.recv(2**16):
-                time.sleep(len(data) / rate)
-                target.sendall(data)
-            target.shutdown(socket.SHUT_WR)
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2]))) as server:
-                threading.Thread(target=forward, args=(self.request, server, rate), daemon=True).start()
-                forward(server, self.request, math.inf)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
-        relay.daemon_threads = True
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{relay.server_address[1]}"
-        relay.shutdown()
 
 
 @pytest.fixture(params=["shelf", "s3"])

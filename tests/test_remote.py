@@ -13,7 +13,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import PLAN, Net, assert_same, fit, sharded_net, weights
 from ranks import failure, peak_growth, run
-from stores import Shelf, slow_uplink
+from storage import start_link
+from stores import Shelf
 from torch import nn
 
 from lightning_tp_ckpt import load_checkpoint, save_checkpoint
@@ -120,8 +121,9 @@ def test_a_part_may_take_longer_than_the_read_timeout_of_s3fs(s3, s3_endpoint):
 
     def main(_):
         s3fs.S3FileSystem.read_timeout = 2  # in place of 15 s
-        with slow_uplink(s3_endpoint, 1.5e6) as os.environ["AWS_ENDPOINT_URL"]:
-            save_checkpoint(f"{url}/a.pt", model := nn.Linear(2500, 1000))
+        port = start_link(int(s3_endpoint.rpartition(":")[2]), 3e6)  # two parts take over 3 s on it
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+        save_checkpoint(f"{url}/a.pt", model := nn.Linear(2500, 1000))
         return weights(model)
 
     saved = run(1, main)[0]
