@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import mmap
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -15,6 +16,7 @@ _HUGE_PAGE = 2 * 2**20
 _BLOCK, _ALIGN = 16 * _HUGE_PAGE, 64
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = ctypes.CDLL(None) if _MADV_HUGEPAGE is not None else None
+_UnboundedBytes = ctypes.c_ubyte * sys.maxsize
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
@@ -91,12 +93,17 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 def byte_view(tensor: Tensor) -> memoryview:
     """A contiguous host tensor's memory. The view keeps the tensor alive."""
+    return byte_views([tensor])[0]
+
+
+def byte_views(tensors: Sequence[Tensor]) -> list[memoryview]:
+    """`byte_view` of each, in a fraction of the time. Each view keeps all the tensors alive."""
     # `Tensor.numpy()` would mark the storage as not resizable for good, and parameters are read in place.
-    if not tensor.nbytes:
-        return memoryview(bytearray())
-    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
-    array.owner = tensor  # type: ignore[attr-defined]
-    return memoryview(array).cast("B")
+    starts = [tensor.data_ptr() for tensor in tensors]
+    array = _UnboundedBytes.from_address(first := min(filter(None, starts), default=1))
+    array.owners = tuple(tensors)  # type: ignore[attr-defined]
+    memory = memoryview(array).cast("B")
+    return [memory[at - first :][: tensor.nbytes] for at, tensor in zip(starts, tensors, strict=True)]
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -25,13 +25,14 @@ class Checksums:
         self._verified: set[Blob] = set()
         self._lock = threading.Lock()
 
-    def note(self, blob: Blob, start: int, stop: int, crc: int) -> None:
+    def note(self, read: Iterable[tuple[Blob, CrcRange]]) -> None:
         """A blob that was read in one piece and is intact needs no more checking."""
         with self._lock:
-            if crc == blob.crc and stop - start == blob.size:
-                self._verified.add(blob)
-            else:
-                self._sums.setdefault(blob, set()).add((start, stop, crc))
+            for blob, found in read:
+                if found == (0, blob.size, blob.crc):
+                    self._verified.add(blob)
+                else:
+                    self._sums.setdefault(blob, set()).add(found)
 
     def take(self) -> Sums:
         """What has been noted since the last call, with neighbouring ranges joined."""

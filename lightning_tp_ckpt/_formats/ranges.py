@@ -1,15 +1,15 @@
 """Reads boxes of the tensors in files, in few large requests."""
 
+import functools
 import math
 import threading
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import torch
 from isal.isal_zlib import crc32
 from torch import Tensor
 
-from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.memory import byte_view, byte_views
 from lightning_tp_ckpt._base.workers import in_parallel
 from lightning_tp_ckpt._deferred import views
 from lightning_tp_ckpt._deferred.evaluator import Request
@@ -29,11 +29,8 @@ _WIDE_GAP = 256 * 2**10  # reading this much in vain takes longer than another r
 _MOST_VIEWS = 1000  # preadv takes 1,024
 
 
-class _Range(NamedTuple):
-    file: int
-    start: int
-    blob: Blob
-    view: memoryview
+_Range = tuple[Blob, int, memoryview]
+"""A blob, an offset in it, and the memory for its bytes from there on."""
 
 
 class RangeReader:
@@ -46,28 +43,35 @@ class RangeReader:
         self.checksums = Checksums(self._read_blob)
 
     def read(self, requests: Iterable[Request]) -> None:
-        ranges: list[_Range] = []
+        places: list[tuple[Blob, int]] = []
+        outs: list[Tensor] = []
         copies: list[tuple[Tensor, Tensor]] = []
         for source, box, out in requests:
             assert isinstance(source, FileTensor)
-            if is_dense(box.size, source.stride) and out.is_contiguous():
-                ranges.append(_range(source, box, byte_view(out)))
-            elif (order := views.file_order(source)) is not None:
-                self.read([(views.permuted(source, order), box.permuted(order), out.permute(order))])
-            elif is_dense(box.size, source.stride) and out.nbytes <= _STEP and not self._files[source.blob.file].local:
-                copies.append((out, dense := torch.empty(box.size, dtype=source.dtype, device="cpu")))
-                ranges.append(_range(source, box, byte_view(dense)))  # so that it can share a request
-            elif len(box.size) > 1 and is_dense(source.shape, source.stride) and _row_bytes(source) <= _STEP:
-                self._read_columns(source, box, out)
-            else:
-                self._read_strided(source, box, out)
-        ranges.sort(key=lambda item: (item.file, item.blob.start, item.start))  # deflated members would interleave
-        groups = list(self._neighbours(ranges))
-        files, is_deflated = {item.file for item in ranges}, any(item.blob.deflated_size for item in ranges)
-        is_remote = all(isinstance(self._files[file], RemoteFile) for file in files) and not is_deflated
-        in_parallel(self._read_group, groups, _REMOTE_REQUESTS if is_remote else 1)
+            first, is_run = _place(box, source.stride)
+            if not (is_run and out.is_contiguous()):
+                if (order := views.file_order(source)) is not None:
+                    self.read([(views.permuted(source, order), box.permuted(order), out.permute(order))])
+                    continue
+                if not is_run or out.nbytes > _STEP or self._files[source.blob.file].local:
+                    self._read_scattered(source, box, out)
+                    continue
+                copies.append((out, out := torch.empty(box.size, dtype=source.dtype, device="cpu")))  # shares a request
+            places.append((source.blob, source.offset + first * source.dtype.itemsize))
+            outs.append(out)
+        ranges = [(blob, at, view) for (blob, at), view in zip(places, byte_views(outs), strict=True)]
+        ranges.sort(key=lambda item: (item[0][:2], item[1]))  # by blob, since deflated members would interleave
+        kinds = {(blob.file, blob.deflated_size) for blob, _ in places}
+        is_remote = all(isinstance(self._files[file], RemoteFile) and not deflated for file, deflated in kinds)
+        in_parallel(self._read_group, list(self._neighbours(ranges)), _REMOTE_REQUESTS if is_remote else 1)
         for out, dense in copies:
             out.copy_(dense)
+
+    def _read_scattered(self, source: FileTensor, box: Box, out: Tensor) -> None:
+        if len(box.size) > 1 and is_dense(source.shape, source.stride) and _row_bytes(source) <= _STEP:
+            self._read_columns(source, box, out)
+        else:
+            self._read_strided(source, box, out)
 
     def _read_columns(self, source: FileTensor, box: Box, out: Tensor) -> None:
         """Straight from a local file if no CRC needs the other columns. Otherwise whole rows are read and cut."""
@@ -75,15 +79,15 @@ class RangeReader:
         run = out.nbytes // box.size[0]
         simple = out.is_contiguous() and is_dense(box.size[1:], source.stride[1:]) and blob.deflated_size is None
         if simple and run >= _LEAST_RUN and isinstance(file, LocalFile) and not self._checks(blob):
-            _, start, _, view = _range(source, box, byte_view(out))
-            file.read_runs(start, row, run, view)
+            _, at, view = _range(source, box, byte_view(out))
+            file.read_runs(blob.start + at, row, run, view)
             return
         step = min(box.size[0], max(1, min(out.nbytes, _LOCAL_STEP if file.local else _STEP) // row))
         buffer = self._scratch((step, *source.shape[1:]), source.dtype)
         view, end = byte_view(buffer), box.start[0] + box.size[0]
         for at in range(box.start[0], end, step):
             rows = Box.whole(source.shape).along(0, at, min(step, end - at))
-            self._read_group([_range(source, rows, view[: rows.size[0] * row])])
+            self._read_range(*_range(source, rows, view[: rows.size[0] * row]))
             wanted = box.along(0, at, rows.size[0])
             wanted.rebased(box.start).of(out).copy_(wanted.rebased(rows.start).of(buffer))
 
@@ -94,7 +98,7 @@ class RangeReader:
         gap = source.stride[dim] - span(box.along(dim, 0, 1).size, source.stride)
         if box.numel == 1 or (count * itemsize <= _STEP and gap * itemsize <= _WIDE_GAP):
             covering = self._scratch((count,), source.dtype)
-            self._read_group([_range(source, box, byte_view(covering))])
+            self._read_range(*_range(source, box, byte_view(covering)))
             out.copy_(covering.as_strided(box.size, source.stride))
             return
         for half in box.halves(dim):
@@ -108,43 +112,48 @@ class RangeReader:
         return memory[:nbytes].view(dtype).view(shape)
 
     def _neighbours(self, ranges: list[_Range]) -> Iterator[list[_Range]]:
+        """The ranges in groups, each of which one request can read."""
         group: list[_Range] = []
+        file = end = limit = gap = -1
         for item in ranges:
-            if group:
-                first, last = group[0], group[-1]
-                most, gap = (_LOCAL_STEP, _GAP) if self._files[item.file].local else (4 * _STEP, _REMOTE_GAP)
-                near = item.file == last.file and 0 <= item.start - last.start - len(last.view) <= gap
-                room = item.start + len(item.view) - first.start <= most and 2 * len(group) < _MOST_VIEWS
-                if not (near and room and item.blob.deflated_size is None and last.blob.deflated_size is None):
+            blob, at, view = item
+            start = blob.start + at
+            is_near = blob.file == file and 0 <= start - end <= gap and blob.deflated_size is None
+            end = start + len(view)
+            if not (is_near and end <= limit and 2 * len(group) < _MOST_VIEWS):
+                if group:
                     yield group
-                    group = []
+                group, file = [], blob.file
+                most, gap = (_LOCAL_STEP, _GAP) if self._files[file].local else (4 * _STEP, _REMOTE_GAP)
+                limit = start + most if blob.deflated_size is None else -1
             group.append(item)
         if group:
             yield group
 
     def _read_group(self, group: list[_Range]) -> None:
-        first = group[0]
-        file = self._files[first.file]
         if len(group) == 1:
-            step, crc = (_LOCAL_STEP if file.local and self._checks(first.blob) else len(first.view)), 0
-            for at in range(0, len(first.view), step):
-                view = first.view[at : at + step]
-                self._read_blob(first.blob, first.start - first.blob.start + at, view)
-                if self._checks(first.blob):
-                    crc = crc32(view, crc)
-            if self._checks(first.blob):
-                start = first.start - first.blob.start
-                self.checksums.note(first.blob, start, start + len(first.view), crc)
+            self._read_range(*group[0])
             return
+        blob, at, _ = group[0]
+        first = end = blob.start + at
         views: list[memoryview] = []
-        at, junk = first.start, memoryview(bytearray(_REMOTE_GAP))
-        for _, start, _, view in group:
-            views += (junk[: start - at], view)
-            at = start + len(view)
-        file.read_into(first.start, views)
-        for _, start, blob, view in group:
-            if self._checks(blob):
-                self.checksums.note(blob, start - blob.start, start - blob.start + len(view), crc32(view))
+        junk = memoryview(bytearray(_REMOTE_GAP))
+        for blob, at, view in group:
+            views += (junk[: blob.start + at - end], view)
+            end = blob.start + at + len(view)
+        self._files[blob.file].read_into(first, views)
+        if self._verify:
+            self.checksums.note([(b, (at, at + len(view), crc32(view))) for b, at, view in group if b.crc is not None])
+
+    def _read_range(self, blob: Blob, start: int, view: memoryview) -> None:
+        checks, crc = self._checks(blob), 0
+        step = _LOCAL_STEP if self._files[blob.file].local and checks else len(view)
+        for at in range(0, len(view), step):
+            self._read_blob(blob, start + at, part := view[at : at + step])
+            if checks:
+                crc = crc32(part, crc)
+        if checks:
+            self.checksums.note([(blob, (start, start + len(view), crc))])
 
     def _checks(self, blob: Blob) -> bool:
         return self._verify and blob.crc is not None
@@ -164,6 +173,11 @@ def _row_bytes(source: FileTensor) -> int:
     return math.prod(source.shape[1:]) * source.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=1024)
+def _place(box: Box, stride: Shape) -> tuple[int, bool]:
+    """The number of the box's first element, and whether all of them are one run."""
+    return dot(box.start, stride), is_dense(box.size, stride)
+
+
 def _range(source: FileTensor, box: Box, view: memoryview) -> _Range:
-    start = source.blob.start + source.offset + dot(box.start, source.stride) * source.dtype.itemsize
-    return _Range(source.blob.file, start, source.blob, view)
+    return source.blob, source.offset + dot(box.start, source.stride) * source.dtype.itemsize, view
