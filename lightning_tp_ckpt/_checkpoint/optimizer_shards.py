@@ -96,7 +96,7 @@ class StateAllocator:
             return {key: self.placed(child, (*path, key), owner) for key, child in node.items()}
         among = among or self._parameters
         if type(node) in (list, tuple) or isinstance(node, dict):
-            owners = self._owners(node, among) if owner is None else {}
+            owners = self._owners(node, among) if owner is None and any(tensors_in(node)) else {}
             if owner is None and is_standard(node):
                 ids = [saved_id for group in node["param_groups"] for saved_id in group["params"]]
                 by_id = dict(zip(ids, among, strict=False)) if len(ids) == len(among) else {}

@@ -1,5 +1,6 @@
 """Prepares an optimizer's saved state for its own `load_state_dict`, with each tensor sharded as its parameter is."""
 
+import functools
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -141,14 +142,14 @@ class OptimizerLoad:
     def commit(self) -> list[ReadItem]:
         """Call it once the parameters have their final shapes and memory."""
         items: list[ReadItem] = []
-        parameters, ready = parameter_names(self._model), []
+        parameters, ready = functools.cache(lambda: parameter_names(self._model)), []  # few states need them
         for number, (optimizer, state, match) in enumerate(
             zip(self._optimizers, self._states, self._matches, strict=True)
         ):
             recorded = self._shards[number] if self._shards and len(self._shards) == len(self._states) else {}
             by_torch = not _loads_itself(optimizer)
             allocator = StateAllocator(
-                optimizer, by_torch, recorded, lambda n: parameters.get(self._numbering.renamed(n))
+                optimizer, by_torch, recorded, lambda n: parameters().get(self._numbering.renamed(n))
             )
             ready.append(allocator.placed(state) if match is None else _renumbered(optimizer, state, match, allocator))
             items += allocator.items

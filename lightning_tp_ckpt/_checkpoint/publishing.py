@@ -92,10 +92,14 @@ class Publisher:
         is_shared = self._control.share(_digest(tree), lambda digests: None not in digests and len(set(digests)) == 1)
         return tree if is_shared else self.publish(tree, bulk)
 
+    def by_number(self, number: int) -> TensorSource:
+        """On rank 0: what the `PublishedTensor` of this number stands for."""
+        return self._published[number]
+
     def resolved(self, source: TensorSource) -> TensorSource:
         """On rank 0: the expression in terms of files and memory."""
         if type(source) is PublishedTensor:
-            return self._published[source.number]
+            return self.by_number(source.number)
         return views.substituted(source, lambda leaf: self.resolved(leaf) if type(leaf) is PublishedTensor else leaf)
 
     def _pack(self, tree: object, bulk: Collection[int]) -> _Packed:

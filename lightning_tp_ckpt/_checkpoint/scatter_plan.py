@@ -1,5 +1,6 @@
 """Plans the transfers that fill the ranks' tensors: who reads which of them, and how the slices travel."""
 
+import itertools
 import math
 import pickle
 from collections.abc import Hashable, Iterator, Sequence
@@ -21,7 +22,7 @@ from lightning_tp_ckpt._comm.shared_scatter import SharedScatter, share_memory
 from lightning_tp_ckpt._comm.staging import tune_load, tune_shared, wire_device
 from lightning_tp_ckpt._comm.stripes import plan_striped_read
 from lightning_tp_ckpt._deferred import sources, views
-from lightning_tp_ckpt._deferred.sources import Call, FileTensor, PublishedTensor, TensorSource
+from lightning_tp_ckpt._deferred.sources import Call, FileTensor, TensorSource
 from lightning_tp_ckpt._formats.files import ObjectFile, RemoteFile
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._sharding.boxes import Box, Shape
@@ -105,8 +106,7 @@ class ScatterPlanner:
         return transfers
 
     def _resolved(self, key: int | bytes) -> TensorSource:
-        source = PublishedTensor(key, (), torch.uint8) if isinstance(key, int) else pickle.loads(key)
-        return self._publisher.resolved(source)
+        return self._publisher.by_number(key) if isinstance(key, int) else self._publisher.resolved(pickle.loads(key))
 
     def _readers_of(self, source: TensorSource) -> Ranks | None:
         """The ranks that share the reading of a source, or `None` if each group's own reader reads it."""
@@ -137,7 +137,7 @@ class ScatterPlanner:
             )
         is_one_host = len(members) == control.size > 1 and len(set(control.hosts)) == 1
         memory = None
-        if is_one_host and not (facts.on_gpu or facts.distant) and _nbytes(jobs) >= _LEAST_SHARED_BYTES:
+        if is_one_host and not (facts.on_gpu or facts.distant) and _is_worth_sharing(jobs):
             shared = control.from_root(lambda: tune_shared(self._options.buffer_bytes, tuning))
             nbytes = shared.buffers * shared.bucket_bytes
             if self._memory is None or self._memory.nbytes < nbytes:
@@ -149,8 +149,9 @@ class ScatterPlanner:
         return Scatter(control, members, buckets, shares, dtypes, device, tuning, read=read)
 
 
-def _nbytes(jobs: Sequence[Job]) -> int:
-    return sum(math.prod(job.shard_map.shape) * job.itemsize for job in jobs)
+def _is_worth_sharing(jobs: Sequence[Job]) -> bool:
+    sizes = (math.prod(job.shard_map.shape) * job.itemsize for job in jobs)
+    return any(total >= _LEAST_SHARED_BYTES for total in itertools.accumulate(sizes))
 
 
 def _is_read_whole(source: TensorSource) -> bool:

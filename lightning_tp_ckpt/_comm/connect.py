@@ -6,14 +6,15 @@ otherwise show at the first save, hours into the run and at its peak of memory.
 
 import itertools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
+from lightning_tp_ckpt._base.names import first_names, named_tensors
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._comm.control import ControlGroup, collective_timeout
 from lightning_tp_ckpt._comm.planner import nearest_holder, route
@@ -59,13 +60,14 @@ def _unreachable(cause: str) -> CheckpointError:
     )
 
 
-def connect_peers(tensors: Mapping[str, Tensor], options: Options, node: Hashable = None) -> None:
-    """Under NCCL, sends a byte wherever a load or a save of these sharded tensors would send. Every rank calls it.
+def connect_peers(model: nn.Module, options: Options, node: Hashable = None) -> None:
+    """Under NCCL, sends a byte wherever a load or a save of this sharded model would send. Every rank calls it.
 
     Optimizer state is sharded as its parameter is, so it needs no further connection.
     """
     if dist.get_world_size() == 1 or "nccl" not in dist.get_backend_config():
         return
+    tensors = first_names(named_tensors(model))
     control = ControlGroup("connect", "the ranks", options.io_timeout)
     control.outcome = "nothing has run yet"
     with control.together():

@@ -7,7 +7,6 @@ from lightning.fabric.plugins.collectives.torch_collective import default_pg_tim
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_tp_ckpt._base.names import first_names, named_tensors
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._checkpoint.arguments import check_preprocess
 from lightning_tp_ckpt._comm.connect import connect_peers
@@ -58,5 +57,5 @@ def timeout_in_force(given: timedelta | None) -> timedelta:
 
 def prepare_for_saving(model: nn.Module, mesh: DeviceMesh, options: Options, node: int) -> None:
     """Every rank calls it once the model is sharded and on its device."""
-    connect_peers(first_names(named_tensors(model)), options, node)
+    connect_peers(model, options, node)
     adapt_save_pretrained(model, mesh)

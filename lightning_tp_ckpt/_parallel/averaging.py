@@ -48,11 +48,13 @@ class GradientAverager:
     ) -> None:
         self._holders, self._host, self._overlap_group = holders, host.along.get(DATA), overlap_group
         self._on_arrival = on_arrival
-        parameters = first_names(named_parameters(model)).values()
-        self._places = {id(parameter): place for place, parameter in enumerate(reversed(parameters))}
-        self._sparse = {
-            id(m.weight) for m in all_modules(model) if isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse
-        }
+        self._places: dict[int, int] = {}
+        self._sparse: set[int] = set()
+        if self._host is not None:  # without replicas nothing is averaged
+            parameters = first_names(named_parameters(model)).values()
+            self._places = {id(parameter): place for place, parameter in enumerate(reversed(parameters))}
+            tables = (m for m in all_modules(model) if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+            self._sparse = {id(table.weight) for table in tables if table.sparse}
         self._plans: dict[tuple[int, ...], BucketPlan] = {}
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._averaged: dict[int, weakref.ref[Tensor]] = {}

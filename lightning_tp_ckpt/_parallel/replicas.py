@@ -67,10 +67,11 @@ class BufferSync:
     def __init__(self, model: nn.Module, holders: Holders, host: HostGroups) -> None:
         self._holders, self._host = holders, host
         self._ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-        self._owners = [(prefix[:-1], module) for prefix, module in prefixed_modules(model) if module._buffers]
+        modules = prefixed_modules(model) if DATA in host.along else ()
+        self._owners = [(prefix[:-1], module) for prefix, module in modules if module._buffers]
 
     def __call__(self) -> None:
-        if DATA not in self._host.along or not self._owners:
+        if not self._owners:
             return
         named = (pair for path, module in self._owners for pair in module.named_buffers(path, recurse=False))
         buffers = {name: buffer for name, buffer in named if name not in self._ignored}
