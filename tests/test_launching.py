@@ -102,11 +102,12 @@ def test_lightning_cli_takes_the_plan_from_yaml_and_resumes_without_loading_the_
 def test_the_code_in_the_readme():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     before = "import lightning as L\nfrom transformer import TP_PLAN as plan, Transformer\nmodel = Transformer()\n"
-    Path("readme.py").write_text(before + "\n".join(blocks) + "\nprint('losses', model.losses)")
+    after = "\nprint(f'losses {model.losses}')"  # one write, since both ranks print and the output may be unbuffered
+    Path("readme.py").write_text(before + "\n".join(blocks) + after)
     trained(1).save_checkpoint("full.ckpt")
     output = python("readme.py", PL_TRAINER_MAX_EPOCHS="2")
-    first_loss = re.search(r"losses \{4: ([\d.]+)", output)[1]
-    assert float(first_loss) == pytest.approx(trained(2).lightning_module.losses[4], abs=1e-5)
+    assert (first_loss := re.search(r"losses \{4: ([\d.]+)", output)), output
+    assert float(first_loss[1]) == pytest.approx(trained(2).lightning_module.losses[4], abs=1e-5)
     assert saved("tuned.ckpt")["state_dict"].keys() == Transformer().state_dict().keys()
 
 
