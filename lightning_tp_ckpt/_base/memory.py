@@ -99,6 +99,7 @@ def byte_view(tensor: Tensor) -> memoryview:
 def byte_views(tensors: Sequence[Tensor]) -> list[memoryview]:
     """`byte_view` of each, in a fraction of the time. Each view keeps all the tensors alive."""
     # `Tensor.numpy()` would mark the storage as not resizable for good, and parameters are read in place.
+    # All views are cut from one array, which starts at the lowest address. An empty tensor may have the address 0.
     starts = [tensor.data_ptr() for tensor in tensors]
     array = _UnboundedBytes.from_address(first := min(filter(None, starts), default=1))
     array.owners = tuple(tensors)  # type: ignore[attr-defined]

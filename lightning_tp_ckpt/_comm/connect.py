@@ -67,11 +67,11 @@ def connect_peers(model: nn.Module, options: Options, node: Hashable = None) -> 
     """
     if dist.get_world_size() == 1 or "nccl" not in dist.get_backend_config():
         return
-    tensors = first_names(named_tensors(model))
     control = ControlGroup("connect", "the ranks", options.io_timeout)
     control.outcome = "nothing has run yet"
     with control.together():
         options = control.assemble(options, node=node)
+        tensors = first_names(named_tensors(model))
         device = wire_device(control.share(any(t.is_cuda for t in tensors.values()), any), tensors.values())
         table = ShardingTable.collect(control, dict[Hashable, Tensor](tensors.items()))
         links = _links(table, control, options) if device.type == "cuda" else set()

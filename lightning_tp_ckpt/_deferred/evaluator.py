@@ -60,13 +60,9 @@ class Evaluator:
 
     def _read(self, requests: Iterable[Request], used: _Results) -> None:
         leaves: list[Request] = []
-        for request in requests:
-            if 0 in request[1].size:
-                continue
-            if type(request[0]) is FileTensor:  # as nearly all are
-                leaves.append(request)
-            else:
-                self._start(*request, leaves, used)
+        for source, box, out in requests:
+            if box.numel:
+                self._start(source, box, out, leaves, used)
         if leaves:
             self._read_leaves(leaves)
 

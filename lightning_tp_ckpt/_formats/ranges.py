@@ -43,35 +43,30 @@ class RangeReader:
         self.checksums = Checksums(self._read_blob)
 
     def read(self, requests: Iterable[Request]) -> None:
-        places: list[tuple[Blob, int]] = []
-        outs: list[Tensor] = []
+        runs: list[tuple[FileTensor, Box, Tensor]] = []
         copies: list[tuple[Tensor, Tensor]] = []
         for source, box, out in requests:
             assert isinstance(source, FileTensor)
-            first, is_run = _place(box, source.stride)
-            if not (is_run and out.is_contiguous()):
-                if (order := views.file_order(source)) is not None:
-                    self.read([(views.permuted(source, order), box.permuted(order), out.permute(order))])
-                    continue
-                if not is_run or out.nbytes > _STEP or self._files[source.blob.file].local:
-                    self._read_scattered(source, box, out)
-                    continue
-                copies.append((out, out := torch.empty(box.size, dtype=source.dtype, device="cpu")))  # shares a request
-            places.append((source.blob, source.offset + first * source.dtype.itemsize))
-            outs.append(out)
-        ranges = [(blob, at, view) for (blob, at), view in zip(places, byte_views(outs), strict=True)]
-        ranges.sort(key=lambda item: (item[0][:2], item[1]))  # by blob, since deflated members would interleave
-        kinds = {(blob.file, blob.deflated_size) for blob, _ in places}
+            _, is_run = _place(box, source.stride)
+            if is_run and out.is_contiguous():
+                runs.append((source, box, out))
+            elif (order := views.file_order(source)) is not None:
+                self.read([(views.permuted(source, order), box.permuted(order), out.permute(order))])
+            elif is_run and out.nbytes <= _STEP and not self._files[source.blob.file].local:
+                copies.append((out, dense := torch.empty(box.size, dtype=source.dtype, device="cpu")))
+                runs.append((source, box, dense))  # so that it can share a request
+            elif len(box.size) > 1 and is_dense(source.shape, source.stride) and _row_bytes(source) <= _STEP:
+                self._read_columns(source, box, out)
+            else:
+                self._read_strided(source, box, out)
+        memory = byte_views([out for _, _, out in runs])
+        ranges = [_range(source, box, view) for (source, box, _), view in zip(runs, memory, strict=True)]
+        ranges.sort(key=lambda item: (item[0].file, item[0].start, item[1]))  # deflated members would interleave
+        kinds = {(blob.file, blob.deflated_size) for blob, _, _ in ranges}
         is_remote = all(isinstance(self._files[file], RemoteFile) and not deflated for file, deflated in kinds)
         in_parallel(self._read_group, list(self._neighbours(ranges)), _REMOTE_REQUESTS if is_remote else 1)
         for out, dense in copies:
             out.copy_(dense)
-
-    def _read_scattered(self, source: FileTensor, box: Box, out: Tensor) -> None:
-        if len(box.size) > 1 and is_dense(source.shape, source.stride) and _row_bytes(source) <= _STEP:
-            self._read_columns(source, box, out)
-        else:
-            self._read_strided(source, box, out)
 
     def _read_columns(self, source: FileTensor, box: Box, out: Tensor) -> None:
         """Straight from a local file if no CRC needs the other columns. Otherwise whole rows are read and cut."""
@@ -142,8 +137,7 @@ class RangeReader:
             views += (junk[: blob.start + at - end], view)
             end = blob.start + at + len(view)
         self._files[blob.file].read_into(first, views)
-        if self._verify:
-            self.checksums.note([(b, (at, at + len(view), crc32(view))) for b, at, view in group if b.crc is not None])
+        self.checksums.note([(b, (at, at + len(view), crc32(view))) for b, at, view in group if self._checks(b)])
 
     def _read_range(self, blob: Blob, start: int, view: memoryview) -> None:
         checks, crc = self._checks(blob), 0
@@ -180,4 +174,5 @@ def _place(box: Box, stride: Shape) -> tuple[int, bool]:
 
 
 def _range(source: FileTensor, box: Box, view: memoryview) -> _Range:
-    return source.blob, source.offset + dot(box.start, source.stride) * source.dtype.itemsize, view
+    first, _ = _place(box, source.stride)
+    return source.blob, source.offset + first * source.dtype.itemsize, view
