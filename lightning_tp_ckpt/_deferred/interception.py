@@ -19,6 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._deferred.tensor import DATA, DeferredTensor, real, torch_swap_tensors
 
+DATA_WAS_USED = "_tp_ckpt_data_was_used"
+
 _torch_to_dlpack = torch.to_dlpack
 _lock, _undo = threading.Lock(), contextlib.ExitStack()
 _open_loads, _keeps_data = 0, False
@@ -49,14 +51,26 @@ def _make_subclass(cls: type, data: Tensor, *args: Any, **kwargs: Any) -> Any:
     return torch._C.TensorBase._make_subclass(cls, real(data), *args, **kwargs)
 
 
+def note_use_of_data(tensor: Tensor) -> None:
+    """Sets `DATA_WAS_USED` on a tensor that has that attribute. A write through `data` leaves no other trace."""
+    if DATA_WAS_USED in tensor.__dict__:
+        tensor.__dict__[DATA_WAS_USED] = True
+
+
+def _get_data(tensor: Tensor) -> Tensor:
+    note_use_of_data(tensor)
+    return DATA.__get__(tensor)
+
+
 def _set_data(tensor: Tensor, value: Tensor) -> None:
+    note_use_of_data(tensor)
     if isinstance(value, DTensor) and not isinstance(tensor, DTensor | DeferredTensor):
         value = cast(DTensor, value.detach()).full_tensor()
     # A deferred tensor gets here only from its own `rebind`, by way of a `TorchFunctionMode`.
     DATA.__set__(tensor, value if isinstance(tensor, DeferredTensor) else real(value))
 
 
-_DATA = property(DATA.__get__, _set_data)
+_DATA = property(_get_data, _set_data)
 _FUNCTIONS = {"to_dlpack": (_torch_to_dlpack, _to_dlpack), "swap_tensors": (torch_swap_tensors, _swap_tensors)}
 
 

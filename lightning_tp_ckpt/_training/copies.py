@@ -17,6 +17,7 @@ from lightning_tp_ckpt._base.names import PlainNames, first_names, prefixed_modu
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._deferred.subclasses import stored_tensors
 from lightning_tp_ckpt._parallel.dims import ParallelDims, Peers
+from lightning_tp_ckpt._parallel.whole.edits import edited_apart, edits_in
 from lightning_tp_ckpt._sharding.layout import local, sharded_axes, slice_count
 
 Share = Callable[[Any, Callable[[list[Any]], Any]], Any]
@@ -25,6 +26,11 @@ Share = Callable[[Any, Callable[[list[Any]], Any]], Any]
 CAUSES = (
     "Either code changes them on some ranks only, or tp_plan lets a replicated module see only its rank's features. "
     "If each rank is meant to have its own, list them in the model's _ddp_params_and_buffers_to_ignore."
+)
+
+EDITED_APART = (
+    "code has written to {} on only some of the ranks that hold the shards\n"
+    "A write changes only this rank's shard. Make it on all ranks, outside `if rank == 0:` and rank_zero_only."
 )
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
@@ -166,6 +172,7 @@ class CopyWatch:
     def before_step(self) -> None:
         """All ranks of a stage must call it, and all raise a `ValueError` if copies differ."""
         if self._axes and self._taken is None and self.is_due:
+            self._compare_edits()
             ranks = self._dims.tensor.size * self._dims.replicas.size
             self._taken, self._due = (Checksums(copies_in(self._model), ranks), self._steps), 2 * self._steps
         self._steps += 1
@@ -176,13 +183,22 @@ class CopyWatch:
         found = set().union(
             *(sums.differing(_sharing(peers), lambda label: replica if label[1] else None) for peers in self._axes)
         )
-        if self._on_any_rank(bool(found)):
+        self._refuse(
+            {name for name, _ in found},
+            f"these tensors must be equal on the ranks that hold copies of them, and differed after {step} of this "
+            f"run's optimizer steps: {{}}\n{CAUSES}",
+        )
+
+    def _compare_edits(self) -> None:
+        own = dist.get_rank(), edits_in(self._model)
+        self._refuse(set().union(*(edited_apart(peers.gather(own)) for peers in self._axes)), EDITED_APART)
+
+    def _refuse(self, names: set[str], text: str) -> None:
+        """Raises on all ranks if any has found some `names`, which go into the braces of `text`."""
+        if self._on_any_rank(bool(names)):
             for peers in self._axes:
-                found = found.union(*peers.gather(found))
-            raise ValueError(
-                f"these tensors must be equal on the ranks that hold copies of them, and differed after {step} of this "
-                f"run's optimizer steps: {format_list(sorted(name for name, _ in found))}\n{CAUSES}"
-            )
+                names = names.union(*peers.gather(names))
+            raise ValueError(text.format(format_list(sorted(names))))
 
     def _on_any_rank(self, flag: bool) -> bool:
         for peers in self._axes:

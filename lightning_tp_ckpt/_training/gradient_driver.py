@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.fsdp_passes import passes_of
@@ -156,7 +157,7 @@ class GradientDriver:
 
     def add(self, model: nn.Module, holders: Holders) -> DrivenModel:
         own = DrivenModel(self, model, holders, len(self._sizes))
-        self._sizes.append(sum(p.numel() for p in own.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)))
+        self._sizes.append(sum(p.shape.numel() for p in own.parameters() if p.requires_grad and not is_lazy(p)))
         self._may_overlap &= own.averager.overlap_group is not None
         return own
 

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn import functional as F
 
-from lightning_tp_ckpt import apply_tp_plan, clip_grad_norm_
+from lightning_tp_ckpt import apply_tp_plan, clip_grad_norm_, load_checkpoint, save_checkpoint
 from lightning_tp_ckpt._comm.control import alarm
 from lightning_tp_ckpt._parallel.whole import meeting
 
@@ -198,6 +198,71 @@ def test_a_gather_on_one_rank_is_an_error_and_a_late_rank_is_not(monkeypatch):
     causes += "norm of head.weight", "std of head.weight"
     assert all(cause in text and "rank == 0" in text for cause, text in zip(causes, run(2, main)[0], strict=True))
     run(2, in_a_step, deadline=90)  # the other rank is in a layer's all-reduce
+
+
+def test_a_write_on_some_ranks_alone_is_an_error_at_the_next_step_or_save():
+    writes = [
+        lambda weight: weight.data.mul_(0.5),
+        lambda weight: nn.init.zeros_(weight),
+        lambda weight: torch._foreach_add_([weight.detach()[:, :1]], 1),
+        lambda weight: setattr(weight, "data", weight.data * 2),
+    ]
+
+    class Writing(Net):
+        def on_train_batch_end(self, *_):
+            self.embed.weight.data.mul_(0.9)
+            if self.trainer.is_global_zero:
+                (self.embed.weight.detach() * 2).add_(1)  # a copy is this rank's own affair
+                self.head.weight.data.clamp_(-1, 1)
+
+    def main(rank):
+        save_checkpoint("good.pt", model := apply_tp_plan(Net(), world_mesh(), PLAN))
+        for write in writes:
+            write(model.embed.weight)
+            if rank == 0:
+                write(model.head.weight)
+            assert "written to head.weight on only some" in failure(save_checkpoint, "bad.pt", model)
+            load_checkpoint("good.pt", model)
+            save_checkpoint("good.pt", model)
+        text = failure(fit, Writing(), {"tp_plan": PLAN}, max_steps=3, kind=ValueError)
+        assert "written to head.weight on only some" in text
+
+    run(2, main)
+    assert not os.path.exists("bad.pt")
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_what_fsdp_would_drop_is_an_error(degree):
+    writes = [
+        lambda weight: weight.data.mul_(0.5),
+        lambda weight: nn.init.ones_(weight),
+        lambda weight: setattr(weight, "data", weight.data.clone()),
+    ]
+    harmless = [lambda weight: weight.data.sum(), lambda weight: weight.data.clamp_(-100, 100)]
+
+    def main(_):
+        mesh = init_device_mesh("cpu", (2, degree), mesh_dim_names=AXES)
+
+        def sharded(touch=lambda _: None):
+            model = apply_tp_plan(Net(), mesh["tensor_parallel"], PLAN)
+            for module in (*model.blocks, model):
+                fully_shard(module, mesh=mesh["data_parallel"])
+            model.blocks[1].up.register_forward_pre_hook(lambda layer, _: [touch(layer.weight), None][1])
+            return model
+
+        for touch in harmless:
+            assert_same(sharded(touch)(tokens()), Net()(tokens()), 1e-5)
+        for write in writes:
+            assert "blocks.1.up.weight was changed while" in failure(sharded(write), tokens(), kind=RuntimeError)
+        for has_run in (False, True):
+            model = sharded()
+            if has_run:
+                model(tokens()).sum().backward()
+            others = {"blocks.0.up.weight": model.blocks[0].up.weight * 2}
+            text = failure(torch.func.functional_call, model, others, tokens(), kind=RuntimeError)
+            assert "blocks.0.up.weight is under FSDP2, which would ignore" in text
+
+    run(2 * degree, main)
 
 
 def test_clip_grad_norm_covers_all_stages():

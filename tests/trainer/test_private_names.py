@@ -79,7 +79,9 @@ TORCH = {
         _load_state_dict_pre_hooks _load_state_dict_post_hooks _load_from_state_dict
         _backward_hooks _backward_pre_hooks _call_impl _compiled_call_impl _wrapped_call_impl""",
     "state_dict": "_metadata",
-    "optimizer": "_optimizer_load_state_dict_pre_hooks _optimizer_step_pre_hooks _optimizer_step_post_hooks",
+    "optimizer": """
+        _optimizer_load_state_dict_pre_hooks _optimizer_load_state_dict_post_hooks _optimizer_step_pre_hooks
+        _optimizer_step_post_hooks""",
     "scheduler": "_last_lr",
     "loader": "_iterator",
     "dtensor": "_local_tensor _spec.mesh _spec.placements _spec.shard_order _spec.mesh._mesh_dim_names",
@@ -141,7 +143,8 @@ TORCH = {
     "text of torch.distributed.device_mesh": "_hash",
     "text of torch.distributed.fsdp._common_utils": "_fsdp_wrapped_module",
     "text of torch.distributed.fsdp._fully_shard._fully_shard": "_is_fsdp_managed_module",
-    "text of torch.distributed.fsdp._fully_shard._fsdp_param": "_module_info _unsharded_param",
+    "text of torch.distributed.fsdp._fully_shard._fsdp_param": """
+        _module_info _unsharded_param _sharded_post_forward_param""",
     "text of torch.distributed.fsdp._fully_shard._fsdp_param_group": "_orig_dtype _reduce_dtype",
     "text of torch.distributed.fsdp._fully_shard._fsdp_state": """
         _mp_policy _post_forward_hook_handle _pre_forward_hook_handle _state_ctx _training_state""",

@@ -1,5 +1,6 @@
 """Prepares optimizers' saved state for their own `load_state_dict`, with each tensor sharded as its parameter is."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -164,7 +165,9 @@ class OptimizerLoad:
     def finish(self) -> None:
         """Hands the filled state to the optimizers."""
         for optimizer, state in zip(self._optimizers, self._states, strict=True):
-            optimizer.load_state_dict(state)
+            # torch's own code asks each tensor for its dtype, and needs none of a sharded one's rules for that.
+            with torch._C.DisableTorchFunctionSubclass() if _is_torchs_alone(optimizer) else contextlib.nullcontext():
+                optimizer.load_state_dict(state)
 
 
 def _members(optimizer: Optimizer) -> list[Optimizer]:
@@ -177,6 +180,11 @@ def _loads_itself(optimizer: Optimizer) -> bool:
     """Tells whether code other than torch's gets to see the saved state."""
     method = getattr(optimizer.load_state_dict, "__func__", None)
     return method is not Optimizer.load_state_dict or bool(optimizer._optimizer_load_state_dict_pre_hooks)
+
+
+def _is_torchs_alone(optimizer: Optimizer) -> bool:
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and not (_loads_itself(optimizer) or optimizer._optimizer_load_state_dict_post_hooks)
 
 
 def _needs_same_order(optimizer: Optimizer) -> CheckpointError:

@@ -12,8 +12,9 @@ from lightning_tp_ckpt._base.names import prefixed_modules
 from lightning_tp_ckpt._comm.control.group import ControlGroup
 from lightning_tp_ckpt._parallel.dims import DATA_AXIS, TENSOR_AXIS
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
+from lightning_tp_ckpt._parallel.whole.edits import edited_apart, edits_in
 from lightning_tp_ckpt._sharding.layout import axis_names
-from lightning_tp_ckpt._training.copies import CAUSES, Checksums, copies_in
+from lightning_tp_ckpt._training.copies import CAUSES, EDITED_APART, Checksums, copies_in
 
 
 class SavedCopies:
@@ -23,6 +24,7 @@ class SavedCopies:
         self._sums = None
         if control.size > 1:
             self._sums = Checksums((c for name, model in models.items() for c in copies_in(model, name)), control.size)
+            self._edits = {key: n for name, model in models.items() for key, n in edits_in(model, name).items()}
             self._replica = _first_rank_of_replica(models.values())
 
     def judge(self, control: ControlGroup) -> None:
@@ -30,7 +32,11 @@ class SavedCopies:
 
         Replicas update their buffers by themselves, and by DDP's rule the first one's count. That gets a warning.
         """
-        if self._sums is None or not (found := self._sums.differing(control.share)):
+        if self._sums is None:
+            return
+        if edited := control.share((dist.get_rank(), self._edits), edited_apart):
+            raise CheckpointError(EDITED_APART.format(format_list(sorted(edited))))
+        if not (found := self._sums.differing(control.share)):
             return
         if wrong := self._sums.differing(control.share, lambda label: self._replica if label[1] else None):
             names = format_list(sorted(name for name, _ in wrong))

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
-from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, Writes, is_sharded, needs_grad
+from lightning_tp_ckpt._parallel.whole.edits import Writes
+from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, is_sharded
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 
@@ -118,7 +120,7 @@ class View(NamedTuple):
 
     @staticmethod
     def state(root: Tensor) -> tuple[object, object]:
-        return (Writes.count, _version(root)), root.grad_fn
+        return (Writes.count, version_of(root)), root.grad_fn
 
     def is_outdated(self) -> bool:
         values, history = View.state(self.root)
@@ -146,7 +148,7 @@ def on_whole_tensors(call: Call) -> object:
     def gather(tensor: DTensor) -> Tensor:
         if id(tensor) not in copies:
             whole = moves.gathered(tensor, call.name)
-            copies[id(tensor)] = tensor, whole, _version(whole)
+            copies[id(tensor)] = tensor, whole, version_of(whole)
         return copies[id(tensor)][1]
 
     operands: list[Any] = [tensor for tensor in call.tensors if isinstance(tensor, DTensor)]
@@ -160,7 +162,7 @@ def on_whole_tensors(call: Call) -> object:
     if isinstance(result, dist.Work):
         result.wait()
     for key, (tensor, whole, version) in copies.items():
-        if key in written or _version(whole) != version:
+        if key in written or version_of(whole) != version:
             moves.write_back(tensor, whole)
     form, outputs = Form.of(next(t for t in operands if type(t) is not DTensor)), tensors_among([result])
 
@@ -184,5 +186,5 @@ def _again(call: Call, wholes: dict[int, Tensor], viewed: Tensor, place: int, wh
     return tensors_among([call.on(lambda tensor: whole if tensor is viewed else wholes.get(id(tensor), tensor))])[place]
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version

@@ -15,6 +15,7 @@ from torch.utils import _foreach_utils
 
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._deferred.interception import intercept_data_for_good
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing
 from lightning_tp_ckpt._parallel.whole.meeting import watch
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_AXES, FSDP_PARAMETERS
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark, whole_hook
@@ -71,6 +72,8 @@ def _show_parameter(record: Any, parameter: nn.Parameter) -> None:
             mark(parameter, sharded.whole_name)
         elif _sharding or info.module in _prefixes:
             mark(parameter, _prefixes.get(info.module, "") + info.param_name)
+    if isinstance(record.sharded_param, WholeTensor):
+        before_showing(record, parameter)
     _show_as_torch_does(record, parameter)
 
 

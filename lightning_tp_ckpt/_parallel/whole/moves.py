@@ -7,7 +7,7 @@ of a data-parallel axis each compute their own, so a gradient that reaches shard
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,13 +16,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from lightning_tp_ckpt._parallel.dims import DATA_AXIS
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad, paired
+from lightning_tp_ckpt._parallel.whole.edits import Writes, count_edit
 from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.dtensors import all_reduce, gather_whole, is_traced, own_part
 
 T = TypeVar("T")
-Move = Callable[[Tensor], Tensor]
 
 FSDP_AXES = weakref.WeakKeyDictionary[DeviceMesh, int]()  # how many of a mesh's first axes FSDP2 has added
 FSDP_PARAMETERS = weakref.WeakValueDictionary[int, Any]()  # FSDP2's record of a sharded parameter, by its id
@@ -90,39 +91,19 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, DTensor) and not all(placement.is_replicate() for placement in value.placements)
 
 
-def needs_grad(tensor: Tensor) -> bool:
-    return torch.is_grad_enabled() and tensor.requires_grad
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, move: Move, adjoint: Move) -> Tensor:
-        ctx.moves = adjoint, move
-        ctx.set_materialize_grads(False)
-        return move(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if grad is None else _moved(grad, *ctx.moves), None, None
-
-
-def _moved(tensor: Tensor, move: Move, adjoint: Move) -> Any:
-    return _Linear.apply(tensor, move, adjoint) if needs_grad(tensor) else move(tensor)
-
-
 def share_of(tensor: DTensor) -> Tensor:
     """Returns this rank's own memory as a plain tensor."""
     if not needs_grad(tensor):
         return layout.local(tensor)
     form = Form.of(tensor)
-    return _moved(tensor, form.part_of, functools.partial(_around, form, None))
+    return paired(tensor, form.part_of, functools.partial(_around, form, None))
 
 
 def wrapped(share: Tensor, form: Form, stride: Shape | None = None) -> Any:
     """Returns the tensor of which this rank holds `share`."""
     if not share.requires_grad:
         return form.around(share, stride)
-    return _moved(share, functools.partial(_around, form, stride), form.part_of)
+    return paired(share, functools.partial(_around, form, stride), form.part_of)
 
 
 def _around(form: Form, stride: Shape | None, share: Tensor) -> Tensor:
@@ -138,19 +119,19 @@ def gathered(value: T, action: str = "a use") -> T | Tensor:
     form = Form.of(value)
     if not value.is_meta:
         form.meet(action)
-    return _moved(value, _gather, functools.partial(_scatter, _settled(form)))
+    return paired(value, _gather, functools.partial(_scatter, _settled(form)))
 
 
 def scattered(whole: Tensor, form: Form) -> Any:
     """Returns a copy of this rank's part of a plain tensor, as a sharded one."""
     form = _settled(form)
-    return _moved(whole, lambda tensor: form.around(form.part_of(tensor)), _gather)
+    return paired(whole, lambda tensor: form.around(form.part_of(tensor)), _gather)
 
 
 def scattered_gradient(grad: Tensor, form: Form) -> Any:
     """Shards the plain gradient that this rank's loss has given a sharded tensor."""
     form.meet("the gradient", [axis for axis in data_axes(form.mesh) if not form.placements[axis].is_replicate()])
-    return _moved(grad, functools.partial(_scatter, form), _gather)
+    return paired(grad, functools.partial(_scatter, form), _gather)
 
 
 def _settled(form: Form) -> Form:
@@ -171,7 +152,7 @@ def summed(part: Tensor, form: Form, axes: Sequence[int]) -> Tensor:
     def add(tensor: Tensor) -> Tensor:
         return all_reduce(tensor.detach().clone(memory_format=torch.contiguous_format), form.mesh, axes)
 
-    return _moved(part, add, functools.partial(_mean, form, axes))
+    return paired(part, add, functools.partial(_mean, form, axes))
 
 
 def data_axes(mesh: DeviceMesh) -> list[int]:
@@ -203,15 +184,11 @@ class _Overwritten(torch.autograd.Function):
         return None, grad
 
 
-class Writes:
-    """Counts the writes to sharded tensors, which may outdate a view that holds a gathered copy."""
-
-    count = 0
-
-
 def note_write(target: DTensor, share: Tensor) -> None:
     """Tells autograd that `share`, which is the target's own memory, has been changed in place."""
     Writes.count += is_sharded(target)
+    if not THREAD.in_step:
+        count_edit(target)
     if needs_grad(share):
         _Overwritten.apply(target, wrapped(share, Form.of(target)))
     else:

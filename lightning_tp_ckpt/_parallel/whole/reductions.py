@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.calls import Call
-from lightning_tp_ckpt._parallel.whole.moves import Form, is_sharded, needs_grad, share_of, wrapped
+from lightning_tp_ckpt._parallel.whole.moves import Form, is_sharded, share_of, wrapped
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.layout import local, sharded_axes, sharded_dim, with_dims
 

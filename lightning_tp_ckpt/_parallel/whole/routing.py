@@ -160,8 +160,6 @@ def _like_another(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             return made
         form = Form.of(tensor)
         return moves.scattered(made, form if made.shape == tensor.shape else form.replicated(made.shape))
-    if not rest and kwargs == {"dtype": tensor.dtype, "device": tensor.device}:  # as an optimizer asks of loaded state
-        return tensor
     if not isinstance(other := rest[0] if rest else kwargs.get("other"), Tensor):
         return _compute(func, args, kwargs)
     if name not in ("to", "type_as"):

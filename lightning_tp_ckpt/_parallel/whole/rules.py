@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from lightning_tp_ckpt._parallel.whole import moves, reductions
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
+from lightning_tp_ckpt._parallel.whole import edits, moves, reductions
 from lightning_tp_ckpt._parallel.whole.calls import Call, View, is_alias, tensors_among
 from lightning_tp_ckpt._parallel.whole.loss import cross_entropy
-from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, is_sharded, needs_grad, share_of, wrapped
+from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, is_sharded, share_of, wrapped
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.layout import local, sharded_dim, with_dims
@@ -134,7 +135,9 @@ def for_each(call: Call) -> Any:
             shares.setdefault(id(tensor), []).append(_share(tensor, form, call.name))
     results = call.on(lambda t: shares[id(t)].pop(0) if shares.get(id(t)) else moves.gathered(t, call.name))
     if call.written:
-        moves.Writes.count += 1
+        edits.Writes.count += 1
+        for target in () if THREAD.in_step else call.written:
+            edits.count_edit(target)
         torch.autograd.graph.increment_version(call.written)
         return results and call.args[0]
     return [wrapped(r.contiguous(), form) if form else r for r, form in zip(results, forms, strict=True)]

@@ -10,7 +10,9 @@ from torch._C import DisableTorchFunctionSubclass, TensorBase
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
-from lightning_tp_ckpt._parallel.whole import moves
+from lightning_tp_ckpt._deferred.interception import note_use_of_data
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
+from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import Call, View, tensors_among
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.routing import as_dtensors, handler_of, run, run_as_dtensors
@@ -57,7 +59,8 @@ class WholeTensor(DTensor):
     is_nested: Any = property(attrgetter("_local_tensor.is_nested"))
     is_sparse: Any = property(attrgetter("_local_tensor.is_sparse"))
     is_quantized: Any = property(attrgetter("_local_tensor.is_quantized"))
-    ndim, requires_grad, grad_fn, _own_grad = map(_unchecked, ("ndim", "requires_grad", "grad_fn", "grad"))
+    ndim, requires_grad, is_leaf = map(_unchecked, ("ndim", "requires_grad", "is_leaf"))
+    grad_fn, _own_grad = map(_unchecked, ("grad_fn", "grad"))
 
     @classmethod
     def __torch_function__(
@@ -96,6 +99,7 @@ class WholeTensor(DTensor):
 
     @property
     def data(self) -> Any:
+        note_use_of_data(self)
         return self._alias(layout.local(self).data)
 
     @data.setter
@@ -106,17 +110,19 @@ class WholeTensor(DTensor):
                 f"{self.whole_name} is sharded, so its shape cannot change from {tuple(self.shape)} to "
                 f"{tuple(value.shape)}. Do that before the model is sharded."
             )
-        form, value = Form.of(self), value.detach()
+        note_use_of_data(self)
+        form, value, earlier = Form.of(self), value.detach(), edits.edits_of(self)
         if getattr(value, "view_of", None) is not None and not form.fits(value):
             value = value.clone()
         fits = form.fits(value) and value.is_contiguous()
         layout.rebind(self, value if fits else moves.scattered(gathered(value, "the assignment"), form))
-        self.view_of, moves.Writes.count = None, moves.Writes.count + 1
+        self.view_of, edits.Writes.count = None, edits.Writes.count + 1
         if (record := FSDP_PARAMETERS.get(id(self))) is not None and record.sharded_param is self:
             table, name = record._module_info.module._parameters, record._module_info.param_name
             shown, table[name] = table[name], self  # FSDP2 looks for it there, where its gathered copy may be now
             record.reset_sharded_param()
             table[name] = shown
+        edits.count_edit(self, earlier)
 
     def _alias(self, share: Tensor) -> Any:
         alias: Any = layout.wrap_like(share, self)
@@ -148,7 +154,7 @@ class WholeTensor(DTensor):
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """Does as DTensor does. The gradient is marked, so that autograd can add a plain one to it."""
-        if grad_placements is not None or not moves.needs_grad(self) or any(p.is_partial() for p in self.placements):
+        if grad_placements is not None or not needs_grad(self) or any(p.is_partial() for p in self.placements):
             return super().to_local(grad_placements=grad_placements)
         share = moves.share_of(self)
         if "_is_param" in self.__dict__:

@@ -19,7 +19,8 @@ from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replaced
 from lightning_tp_ckpt._parallel.whole.calls import tensors_among
-from lightning_tp_ckpt._parallel.whole.moves import THREAD, Writes
+from lightning_tp_ckpt._parallel.whole.edits import Writes
+from lightning_tp_ckpt._parallel.whole.moves import THREAD
 from lightning_tp_ckpt._parallel.whole.tensor import mark
 from lightning_tp_ckpt._sharding.dtensors import gather_whole, place_gradient
 from lightning_tp_ckpt._sharding.layout import local, wrap_like
