@@ -8,10 +8,25 @@ import argparse
 
 import lightning as L
 import torch
-from finetune_hf import TEXT, Tuner
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lightning_tp_ckpt import TensorParallelStrategy, iter_weights
+
+TEXT = "A tensor-parallel model holds slices of its weights, and a checkpoint holds whole ones."
+
+
+class Tuner(L.LightningModule):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
+
+    def training_step(self, tokens: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        loss = self.model(tokens, labels=tokens).loss
+        self.print(f"step {self.global_step}: loss {loss:.5f}")
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=5e-5)
 
 
 class UpdateEngine(L.Callback):

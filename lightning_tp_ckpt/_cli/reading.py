@@ -16,6 +16,7 @@ from lightning_tp_ckpt._deferred.tensor import is_dense_tensor, source_of
 from lightning_tp_ckpt._formats.contents import Opened
 from lightning_tp_ckpt._formats.opening import open_checkpoint
 from lightning_tp_ckpt._formats.reader import Reader
+from lightning_tp_ckpt._integrations.transformers.from_config import require_all_shards
 from lightning_tp_ckpt._sharding.boxes import Box
 
 _STEP_ELEMENTS = 2**20
@@ -32,7 +33,9 @@ class OpenCheckpoint:
         """Indexes a checkpoint. Its tensors can then be read through this object."""
         try:
             with torch.sparse.check_sparse_tensor_invariants():  # an export would follow an index that is out of range
-                return open_checkpoint(location, self.reader, training)
+                opened = open_checkpoint(location, self.reader, training)
+            require_all_shards(opened)
+            return opened
         except CheckpointError as error:
             raise CheckpointError(f"{location}: {error}".replace("pass weights_only=False", "pass --trust")) from error
 

@@ -4,11 +4,15 @@ import os
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 from safetensors.torch import load_file, save_file
+from support.jobs.released import llama
 from support.models.foreign import Tagger
-from support.models.plain import Net, SelfSharding, assert_same, fit, saved, weights
+from support.models.plain import Net, SelfSharding, assert_same, fit, saved, weights, world_mesh
 from support.ranks import alone, peak_growth, run
+
+from lightning_tp_ckpt import apply_tp_plan
 
 
 def test_stock_lightning_resumes_the_export_of_a_sharded_folder(command):
@@ -73,3 +77,20 @@ def test_memory_is_constant(arguments, command):
         torch.save({"weight": torch.full((2**12, 2**12), 1.0 + 2 * number)}, f"{number}.pt")
     assert alone(lambda: peak_growth(lambda: command(*arguments))) < (48 if "export" in arguments else 96)
     assert saved("out.pt")["state_dict"]["weight"].eq(1 if "export" in arguments else 2).all()
+
+
+def test_shards_without_the_last_ranks_file_are_not_exported(command):
+    home = os.getcwd()
+
+    def main(_):
+        state = apply_tp_plan(llama(), world_mesh(), "auto").state_dict()
+        del state["lm_head.weight"]  # it is tied
+        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(f"{home}/shards", save_distributed=True))
+
+    run(2, main)
+    llama().config.save_pretrained("shards")
+    command("export", "shards", "whole.safetensors")
+    assert_same(load_file("whole.safetensors")["model.embed_tokens.weight"], llama().model.embed_tokens.weight.data)
+    os.remove("shards/shard-00002-model-00001-of-00001.safetensors")
+    assert "A rank's file is missing" in command("export", "shards", "cut.safetensors", code=1)
+    assert not os.path.exists("cut.safetensors")

@@ -8,11 +8,13 @@ import torch.distributed as dist
 from support.models.plain import PLAN, Net, assert_same, fit, shard, tokens, trainer, weights, world_mesh
 from support.models.tiny import tiny_model
 from support.models.twins import assert_close, results
-from support.ranks import alone, run
+from support.ranks import alone, logged, run
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from lightning_tp_ckpt import apply_tp_plan
+
+MLPS = {"model.layers.*.mlp.[gu]*_proj": "colwise", "model.layers.*.mlp.down_proj": "rowwise"}
 
 
 class Slow(nn.Parameter):
@@ -131,6 +133,19 @@ def test_the_hooks_of_a_layer_see_and_change_whole_values():
             return model
 
         compare(lambda: watched(Own(vocab=14), layers, backward=False), by_torch, lambda model: model(ids))
+
+    run(2, main)
+
+
+def test_a_block_gathers_for_a_hook_between_its_layers():
+    def main(_):
+        for inner, plan in (("mlp.act_fn", "auto"), ("self_attn.q_norm", "auto"), ("mlp.act_fn", MLPS)):
+            model, sharded = (watched(tiny_model("qwen3"), [f"model.layers.1.{inner}"]) for _ in range(2))
+            apply_tp_plan(sharded, world_mesh(), plan)
+            with logged() as lines:
+                found, truth = (results(m, lambda m: m(tokens()[0]).logits) | m.seen for m in (sharded, model))
+            assert_close(found, truth)
+            assert sum("has a hook, which must see whole values" in line for line in lines) == (dist.get_rank() == 0)
 
     run(2, main)
 

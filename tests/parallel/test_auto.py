@@ -8,7 +8,7 @@ from support.jobs.auto import trains_alike
 from support.models import own
 from support.models.own import WIDTH, Decoder
 from support.models.plain import world_mesh
-from support.ranks import logged, run
+from support.ranks import failure, logged, run
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel
 
@@ -58,6 +58,55 @@ def test_a_block_that_cannot_be_cut_gathers_and_says_why():
     assert "layers.*.mlp gathers its activations, since it mixes the features of all ranks" in known
     assert found_by_the_check.startswith("layers.*.mlp gathers its activations")
     assert "layers.*.mixer gathers its activations, since only check_plan could tell" in unchecked
+
+
+class Between(nn.Module):
+    """An MLP whose activation is `function(self, hidden)`."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.up, self.down, self.function, self.mix = nn.Linear(8, 16), nn.Linear(16, 8), function, 0.0
+        self.register_buffer("peak", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.down(self.function(self, self.up(x)))
+
+
+def keeps_a_loss(block, hidden):
+    block.kept = hidden.abs().mean()
+    return hidden.relu()
+
+
+def keeps_a_number(block, hidden):
+    block.kept = hidden.detach().std().item()
+    return hidden.relu()
+
+
+def keeps_a_peak(block, hidden):
+    block.peak.copy_(hidden.detach().max())
+    return hidden.relu()
+
+
+def test_what_a_block_keeps_counts_and_so_do_its_functions_and_factors_of_zero():
+    def stack(*functions):
+        return lambda: nn.Sequential(*map(Between, functions))
+
+    def call(model):
+        output = model(torch.randn(3, 5, 8))
+        for block in model:
+            block.mix = 1.0
+        return output, *(torch.as_tensor(getattr(block, "kept", 0.0)) for block in model)
+
+    def main(_):
+        cases = [stack(function, function) for function in (keeps_a_loss, keeps_a_number, keeps_a_peak)]
+        cases += [stack(*[lambda block, h: h.relu() + block.mix * h.mean(-1, keepdim=True)] * 2)]
+        cases += [stack(lambda _, h: h.relu(), lambda _, h: h.softmax(-1))]
+        assert all(trains_alike(build, call)[2] for build in cases)
+        assert not trains_alike(stack(*[lambda _, h: h.relu()] * 2), call)[2]
+        plan = {"*.up": "colwise", "*.down": "rowwise"}
+        return failure(call, apply_tp_plan(cases[0](), world_mesh(), plan), kind=ValueError)
+
+    assert "what it keeps in 0.kept differs" in run(2, main)[0]
 
 
 def test_a_dict_mixes_auto_with_styles():

@@ -59,6 +59,24 @@ def test_recomputation_repeats_masks_and_python_s_draws_and_counts_a_batch_once(
         assert recomputed["blocks.0.norm.num_batches_tracked"] == 3
 
 
+def test_recomputation_has_the_weights_and_settings_of_the_first_run():
+    class Switching(Net):
+        def training_step(self, batch, _):
+            others = {name: 2 * parameter for name, parameter in self.named_parameters()}
+            loss = torch.func.functional_call(self, others, batch).square().mean()
+            self.blocks[0].norm.eps = 1.0
+            loss = loss + self.loss(batch)
+            self.blocks[0].norm.eps = 0.1
+            return loss
+
+    def train(options=None):
+        fit(model := Switching(), options, max_steps=2)
+        assert model.blocks[0].norm.eps == 0.1
+        return weights(model)
+
+    assert_same(run(2, lambda _: train(TP | RECOMPUTE)), [alone(train)] * 2, 1e-5)
+
+
 def test_a_transformers_model_keeps_its_cache_and_generates():
     def main(_=None):
         found, batch = {}, tokens()[0]

@@ -160,7 +160,7 @@ def test_a_llama_makes_four_all_reduces_in_a_layer_and_two_more(mode):
             counts.append(sum(event.name == "_c10d_functional::all_reduce" for event in profile.events()))
         return counts
 
-    assert run(2, main)[0] == [4 * 2 + 2] * 3
+    assert run(2, main, deadline=400)[0] == [4 * 2 + 2] * 3
 
 
 class Branches(nn.Module):

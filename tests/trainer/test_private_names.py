@@ -157,7 +157,7 @@ TRANSFORMERS = {
     "transformers_model": """
         _tp_plan _init_weights(module) _is_hf_initialized _keys_to_ignore_on_load_missing _keep_in_fp32_modules
         _keys_to_ignore_on_load_unexpected _keep_in_fp32_modules_strict _from_config(config) _hf_peft_config_loaded
-        all_tied_weights_keys config._attn_implementation""",
+        _keys_to_ignore_on_save all_tied_weights_keys config._attn_implementation""",
     "transformers.generation:GenerationMixin": "_get_static_cache_init_shape",
     "transformers.conversion_mapping": "get_model_conversion_mapping(model)",
     "transformers.core_model_loading": """

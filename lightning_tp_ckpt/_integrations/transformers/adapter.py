@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
-from lightning_tp_ckpt._base.names import PlainNames
+from lightning_tp_ckpt._base.names import PlainNames, parameter_names
 from lightning_tp_ckpt._checkpoint.adapters import Assets, FileAdapter, PublishedModel
 from lightning_tp_ckpt._checkpoint.keys.state_dicts import Named
 from lightning_tp_ckpt._checkpoint.save.export import converted
@@ -91,6 +91,10 @@ class TransformersModel(PublishedModel):
 
         whole = _WholeModel(self.module, {key: v.shape for key, v in weights.items() if isinstance(v, WriteItem)})
         ties = getattr(self.module, "all_tied_weights_keys", {})
+        # `save_pretrained` leaves out fixed tables, which the model computes. One that is trained must stay.
+        trained = {name for name, parameter in parameter_names(self.module).items() if parameter.requires_grad}
+        fixed = set(self.module._keys_to_ignore_on_save or ()) - trained
+        weights = {key: value for key, value in weights.items() if key not in fixed}
         return converted(weights, lambda state: revert_weight_conversion(whole, state), ties)
 
     def may_lack(self, key: str) -> bool:

@@ -22,7 +22,7 @@ from lightning_tp_ckpt._checkpoint.save.assets import foreign_target
 from lightning_tp_ckpt._checkpoint.save.export import exported
 from lightning_tp_ckpt._deferred.sources import TensorSource
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor
-from lightning_tp_ckpt._formats.contents import Opened
+from lightning_tp_ckpt._formats.contents import Opened, require_weights
 from lightning_tp_ckpt._formats.key_matching import count_prefixes
 from lightning_tp_ckpt._formats.safetensors.folder import CONFIG, is_of_diffusers
 from lightning_tp_ckpt._formats.writer import FolderFiles, WriteItem
@@ -127,6 +127,20 @@ def folder_contents(
     if not any(each.itemsize == 1 and each != torch.bool for each in dtypes):  # or else they are still quantized
         description["config"] = for_plain_weights(text, dtype or next((d for d in dtypes if d.is_floating_point), None))
     return result, folder_files(description, assets)
+
+
+def require_all_shards(opened: Opened) -> None:
+    """Checks shards that have no index against their config. Without the last rank's file, tensors just end early."""
+    if not opened.has_own_layout or opened.config is None:
+        return
+    try:
+        shapes = _shapes_of(_meta_model(_config_text(opened.config), weights := require_weights(opened.tree)))
+    except CheckpointError:
+        return
+    if wrong := [key for key, value in weights.items() if shapes.get(key, value.shape) != value.shape]:
+        raise CheckpointError(
+            f"the shards of {format_list(wrong, 3)} do not add up to the shapes in {CONFIG}\nA rank's file is missing."
+        )
 
 
 def in_models_layout(

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
+from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._sharding import draws
@@ -28,8 +29,11 @@ from lightning_tp_ckpt._sharding.unsharded import own_class
 
 _RUNNER = "_tp_ckpt_runner"
 _COPIED_ELEMENTS = 2**16  # a larger buffer is mostly a constant table
+_SCALARS = frozenset({bool, int, float, str})
 _DEPTH = 6  # of the containers and objects among a block's arguments
 _GRAPHS = 64  # for one `forward`: kinds of block, with and without gradients, and shapes. torch stops at 8
+
+_Entry = tuple[dict[str, Any], str, Any]  # one of a module's tables, a name in it, and a value
 
 
 def run_blocks_by(recipe: Recipe, model: nn.Module) -> None:
@@ -144,7 +148,9 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Arguments, 
             return forward(*own_args, **own_kwargs)
 
     all_places = list(places.values())
-    return checkpoint(run, *tensors.values(), use_reentrant=False)
+    output = checkpoint(run, *tensors.values(), use_reentrant=False)
+    moment.note_settings()
+    return output
 
 
 class _Place:
@@ -177,28 +183,47 @@ def _copied(value: Any, swaps: Mapping[int, object] = {}, *, clone: bool = False
 
 
 class _Moment:
-    """What a block may read and change besides its arguments and torch's generators: buffers, and other generators."""
+    """What a block may read besides its arguments and torch's generators: its modules' state, and other generators."""
 
     def __init__(self, block: nn.Module) -> None:
         self._generators = random.getstate(), np.random.get_state()
-        tables = [module._buffers for module in modules_in(block) if module._buffers]
+        self._modules = modules_in(block)
+        self._settings: list[_Entry] = []
+        tables = [module._buffers for module in self._modules if module._buffers]
         self._buffers = [(table, name, _kept(buffer)) for table in tables for name, buffer in table.items()]
         self._versions = [_version_of(buffer) for *_, buffer in self._buffers]
+
+    def note_settings(self) -> None:
+        """Notes what may be switched before the backward pass: `training`, an adapter, `functional_call`'s weights.
+
+        It comes after the forward pass, in which the plan's check may have set sizes.
+        """
+        for module in self._modules:
+            own = vars(module)
+            self._settings += [(own, name, value) for name, value in own.items() if _is_setting(value)]
+            if not is_under_fsdp(module):  # which shows other tensors at each stage of a pass
+                self._settings += [(module._parameters, *item) for item in module._parameters.items()]
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         """Shows the body that state, and undoes what it does to it: BatchNorm must count a batch once."""
         generators = random.getstate(), np.random.get_state()
-        present = [(table, name, table[name]) for table, name, _ in self._buffers]
+        changed = [(table, name, value) for table, name, value in self._settings if table.get(name, value) is not value]
+        present = [(table, name, table[name]) for table, name, _ in (*self._buffers, *changed)]
         shown = [
             (table, name, _kept(buffer, is_written=_version_of(buffer) != version))
             for (table, name, buffer), version in zip(self._buffers, self._versions, strict=True)
         ]
-        _restore(self._generators, shown)
+        _restore(self._generators, [*shown, *changed])
         try:
             yield
         finally:
             _restore(generators, present)
+
+
+def _is_setting(value: object) -> bool:
+    """A tensor is none, nor what may hold one: it could keep the graph that holds this record alive for good."""
+    return type(value) in _SCALARS or (type(value) is list and all(type(item) is str for item in value))
 
 
 def _kept(buffer: Tensor | None, *, is_written: bool = False) -> Tensor | None:
@@ -211,8 +236,8 @@ def _version_of(buffer: Tensor | None) -> int | None:
     return None if buffer is None or nn.parameter.is_lazy(buffer) or buffer.is_inference() else buffer._version
 
 
-def _restore(generators: tuple[Any, Any], buffers: list[tuple[dict[str, Any], str, Tensor | None]]) -> None:
+def _restore(generators: tuple[Any, Any], entries: Sequence[_Entry]) -> None:
     random.setstate(generators[0])
     np.random.set_state(generators[1])
-    for table, name, buffer in buffers:
-        table[name] = buffer
+    for table, name, value in entries:
+        table[name] = value

@@ -28,6 +28,7 @@ class Block:
         torch_hooks: For each member with one of torch's styles, the numbers of that style's hooks, and whether it has
             made the member's parameters DTensors.
         first_sizes: The integer attributes of the modules inside, before the user's code could divide them.
+        hooked: A module inside whose hooks, written for one device, would see only this rank's part.
     """
 
     module: nn.Module
@@ -40,11 +41,21 @@ class Block:
     styles: dict[nn.Module, str] = field(default_factory=dict, init=False)
     torch_hooks: dict[nn.Module, tuple[set[int], bool]] = field(default_factory=dict, init=False)
     first_sizes: dict[nn.Module, dict[str, int]] = field(default_factory=dict, init=False)
+    hooked: str | None = field(default=None, init=False)
     _whole_sizes: Sizes = field(default=(), init=False)
 
     @property
     def is_cut(self) -> bool:
         return self.mode is not None
+
+    def divided_sizes(self, degree: int) -> Sizes:
+        """Returns the sizes that the user's own code has divided by the degree, with their first values."""
+        return [
+            (module, name, first)
+            for module, sizes in self.first_sizes.items()
+            for name, first in sizes.items()
+            if type(now := vars(module).get(name)) is int and now and now * degree == first
+        ]
 
     def switch(self, mode: int | None) -> None:
         """Cuts the activations, with that alternative of the sizes, or gathers them for `None`."""

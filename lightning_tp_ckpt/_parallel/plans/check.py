@@ -15,7 +15,7 @@ from lightning_tp_ckpt._parallel.plans.calls import Call, mapped, tensors_of
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, smaller
-from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, OUTPUT, Key, Run, Trial, from_all
+from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KEPT, OUTPUT, Key, Run, Trial, from_all
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 
 # By what share of their size outputs and gradients may differ. Both runs make the same matrix products, so they differ
@@ -131,7 +131,7 @@ def _judge(trial: Trial, reference: Run, modes: dict[Block, int], narrowing: Seq
 def _beyond(differences: dict[Key, float], limits: tuple[float, float]) -> list[Key]:
     """Returns the values that differ by more than their limit, outputs first."""
     wrong = [key for key, share in differences.items() if not share <= limits[key[0] in (GRADIENT, INPUT_GRADIENT)]]
-    return sorted(wrong, key=lambda key: key[0] != OUTPUT)
+    return sorted(wrong, key=lambda key: (key[0] != OUTPUT, key[0] == KEPT))
 
 
 def compare_inputs(call: Call, mesh: DeviceMesh) -> Finding:

@@ -1,5 +1,8 @@
 """Decides what becomes of a kind of block: it is cut, it gathers, or the plan is refused."""
 
+import enum
+import functools
+import inspect
 import itertools
 import re
 import weakref
@@ -43,11 +46,8 @@ def likeness(block: Block) -> tuple[object, ...]:
     """Returns what is equal for blocks that compute alike: classes, styles, shapes and settings."""
 
     def settings(module: nn.Module) -> Hashable:
-        return tuple(
-            (name, bool(value) if type(value) is float else value)
-            for name, value in vars(module).items()
-            if type(value) in (bool, str, float) or (type(value) is int and not _POSITION.search(name))
-        )
+        own = vars(module).items()
+        return tuple((name, _setting(v)) for name, v in own if not (type(v) is int and _POSITION.search(name)))
 
     def shapes(module: nn.Module) -> Hashable:
         return tuple(
@@ -61,7 +61,20 @@ def likeness(block: Block) -> tuple[object, ...]:
         for prefix, module in prefixed_modules(block.module)
     )
     place = None if block.is_proposed else remedies.pattern_of(block.path)  # the user's may depend on what is around it
-    return place, block.reason, tuple(tuple(name for _, name, _ in sizes) for sizes in block.sizes), parts
+    sizes = tuple(tuple(name for _, name, _ in sizes) for sizes in block.sizes)
+    return place, block.reason, block.hooked, sizes, parts
+
+
+def _setting(value: object) -> Hashable:
+    """Returns what an attribute tells of the code that will run. Of a rate, only whether it is zero does."""
+    if isinstance(value, int | str | enum.Enum):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(map(_setting, value[:8]))
+    function = value.func if isinstance(value, functools.partial) else value
+    if inspect.isroutine(function):
+        return getattr(function, "__code__", function.__name__)
+    return bool(value) if isinstance(value, float) else type(value)
 
 
 def blocks_of(model: nn.Module) -> list[Block]:
@@ -175,7 +188,9 @@ class Kind:
             outputs: What the call has returned, if it has been made. `None` stands for a tensor that it was given.
         """
         verdict = Verdict()
-        if found.outcome is Outcome.PASSED:
+        if found.outcome is Outcome.PASSED and block.hooked is not None and self._can_gather(block, found):
+            self._gather(block, f"{block.hooked} has a hook, which must see whole values")
+        elif found.outcome is Outcome.PASSED:
             joins = tuple(found.run.joins) or (self._likely_joins(outputs) if block.is_proposed else None)
             verdict = Verdict(found.narrowing if any(found.narrowing) else (), joins)
             self.joins.update(dict.fromkeys(filter(None, found.run.joins)))
@@ -186,10 +201,7 @@ class Kind:
                 joins=None if self._passed_within and not block.is_proposed else self._likely_joins(outputs)
             )
         elif block.is_proposed and found.outcome is not Outcome.GIVEN_PARTS:
-            self.reason = remedies.symptom(block, found)
-            self._switch(None)
-            if dist.get_rank() == 0:
-                log.info(remedies.gathering_line(block))
+            self._gather(block, remedies.symptom(block, found))
         elif found.outcome is Outcome.UNKNOWN:
             if not self._has_warned and dist.get_rank() == 0:
                 log.warning(remedies.trusting_line(block, found))
@@ -200,6 +212,17 @@ class Kind:
             verdict = Verdict(error=remedies.refusal(block, found))
         self.verdicts[form] = verdict
         return verdict
+
+    def _can_gather(self, block: Block, found: Finding) -> bool:
+        """Whether `Block.switch` alone makes a block that has passed compute as its reference did."""
+        is_by_itself = bool(found.run.ran) and not (_takes_parts(block) or any(found.narrowing))
+        return is_by_itself and (block.is_proposed or not block.divided_sizes(self.mesh.size()))
+
+    def _gather(self, block: Block, reason: str) -> None:
+        self.reason = reason
+        self._switch(None)
+        if dist.get_rank() == 0:
+            log.info(remedies.gathering_line(block))
 
     def _likely_joins(self, outputs: Sequence[Tensor | None]) -> tuple[Join | None, ...]:
         """Joins the outputs of a call that has no reference, as in decoding, like those of their shape that had one."""

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import ROWS
+from lightning_tp_ckpt._parallel.plans.attributes import Attributes
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import Call, mapped, tensors_of
 from lightning_tp_ckpt._parallel.plans.outputs import Join, narrowed
@@ -28,7 +29,7 @@ from lightning_tp_ckpt._sharding import layout
 
 T = TypeVar("T")
 
-OUTPUT, LAYER, INPUT_GRADIENT, GRADIENT = "output", "layer", "input gradient", "gradient"
+OUTPUT, LAYER, KEPT, INPUT_GRADIENT, GRADIENT = "output", "layer", "kept", "input gradient", "gradient"
 Key = tuple[str, int | str]  # one of those, and a number or a name
 
 _SKETCH = 4096  # a gradient with more elements is kept as its product with a vector
@@ -47,7 +48,7 @@ class Run:
     """What one run of a call has given. `error` and `has_nan` are the same on all ranks.
 
     Attributes:
-        values: The outputs, and sketches of the rowwise layers' outputs and of the gradients.
+        values: The outputs, and sketches of the rowwise layers' outputs, of what modules keep, and of the gradients.
         joins: For each output, how it was made whole to match the reference.
         ran: The members of blocks that were called.
     """
@@ -89,7 +90,7 @@ class Trial:
                     _gather_the_rest(block, self.mesh)
                 arguments, leaves = self.values.inputs(self.call.arguments, with_gradients=self.trained is not None)
                 weights = self.values.put_weights(self.call.module, self.trained)
-                logged = self._listen(run)
+                logged, attributes = self._listen(run), Attributes(self.call.module, self.blocks)
                 precise = torch.autocast(self.mesh.device_type, enabled=False) if self.values.is_precise else None
                 with guard, precise or contextlib.nullcontext(), torch.set_grad_enabled(self.trained is not None):
                     args, kwargs = self._cut(arguments, narrowing) if modes else arguments
@@ -97,10 +98,13 @@ class Trial:
                     method = self.call.method or type(self.call.module)._call_impl
                     outputs = list(map(_plain, tensors_of([method(self.call.module, *args, **kwargs), logged])))
                     guard.forbids_backward = False
+                    run.values |= {(KEPT, name): _sketch(_plain(t.detach())) for name, t in attributes.written()}
                     self._finish(run, outputs, reference, leaves, weights)
             except Exception as caught:
                 error = caught
-            nans = [value.isnan().any().to(self.mesh.device_type) for value in run.values.values()]
+            nans = [
+                value.isnan().any().to(self.mesh.device_type) for key, value in run.values.items() if key[0] != KEPT
+            ]
             if not guard.finish(has_failed=error is not None, flag=bool(nans and torch.stack(nans).any())):
                 self._note_failure(run, error)
             run.has_nan, error = guard.flag, None
@@ -204,7 +208,7 @@ class Trial:
                 rows[key] = (float(_rms(present)),) * 2  # type: ignore[arg-type]
             elif truth is not None and own is not None and truth.shape == own.shape:
                 rows[key] = float(_rms(_clamped(own) - _clamped(truth))), float(_rms(_clamped(truth)))
-            elif key[0] == OUTPUT:
+            elif key[0] in (OUTPUT, KEPT):
                 rows[key] = float("inf"), 1.0
         everyone = from_all(self.mesh, rows)
         keys = dict.fromkeys(key for theirs in everyone for key in theirs)
@@ -239,11 +243,8 @@ def _gather_the_rest(block: Block, mesh: DeviceMesh) -> None:
         if has_dtensors:
             member.register_forward_pre_hook(hook(replicated))
             member.register_forward_hook(hook(_plain))
-    for module, sizes in block.first_sizes.items():
-        own = vars(module)
-        own |= {
-            name: old for name, old in sizes.items() if type(own.get(name)) is int and own[name] * mesh.size() == old
-        }
+    for module, name, first in block.divided_sizes(mesh.size()):
+        vars(module)[name] = first
 
 
 def _plain(tensor: Tensor) -> Tensor:

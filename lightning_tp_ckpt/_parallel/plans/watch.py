@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 from lightning_tp_ckpt._base.names import modules_in
-from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
+from lightning_tp_ckpt._parallel.choices import COLUMNS, FOR_LAYERS, MatchedPlan
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import Call, called_modules, pipeline_steps, tensors_of
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
+from lightning_tp_ckpt._parallel.plans.trial import from_all
+from lightning_tp_ckpt._parallel.styles.hooks import hooks_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 
 Form = tuple[bool, bool, Hashable, int]  # with gradients; in training; the arguments; the number of outputs
@@ -191,11 +193,22 @@ def _as_joins(constants: Any) -> list[Join | None]:
     return [Join(*join) if join else None for join in constants]
 
 
+def _hooked_in(block: Block) -> str | None:
+    """Names a module between the block's layers that has a hook of the user's. The layers' own are shown all."""
+    inner = block.module.named_modules() if len(block.members) > 1 else ()
+    return next((name for name, m in inner if name and block.styles.get(m) not in FOR_LAYERS and hooks_of(m)), None)
+
+
 def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) -> None:
     """Sorts the blocks of a sharded model into kinds, and sets each to cut or to gather."""
     kinds: dict[Hashable, Kind] = {}
     joins: dict[Join, None] = {}
     models: dict[nn.Module, None] = {}
+    if checks and watchers:
+        # Ranks that differ in their hooks, as after `wandb.watch` on rank 0, must still cut alike.
+        own = [_hooked_in(watcher.block) for watcher in watchers]
+        for watcher, name, *theirs in zip(watchers, own, *from_all(plan.mesh, own), strict=True):
+            watcher.block.hooked = name if set(theirs) == {name} else None
     for watcher, key in [(watcher, likeness(watcher.block)) for watcher in watchers]:
         block = watcher.block
         block.first_sizes = {m: _FIRST_SIZES[m] for m in modules_in(block.module) if m in _FIRST_SIZES}

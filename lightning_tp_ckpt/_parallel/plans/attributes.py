@@ -1,0 +1,52 @@
+"""A block's attributes during the check. It may leave results in them, such as an auxiliary loss or a statistic."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_tp_ckpt._base.names import modules_in, prefixed_modules, unwrapped
+from lightning_tp_ckpt._parallel.plans.block import Block
+from lightning_tp_ckpt._parallel.plans.calls import tensors_of
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+class Attributes:
+    """Notes the attributes and buffers of the blocks in `root`, before a call in a sandbox.
+
+    In a block that "auto" has proposed, a factor of zero gets another value, since it hides what a schedule will show.
+    """
+
+    def __init__(self, root: nn.Module, blocks: Sequence[Block]) -> None:
+        cut = [block for block in blocks if len(block.members) > 1]
+        self._is_proposed = {module: block.is_proposed for block in cut for module in modules_in(block.module)}
+        self._modules = [(prefix, module) for prefix, module in prefixed_modules(root) if module in self._is_proposed]
+        for own in (vars(module) for module, is_proposed in self._is_proposed.items() if is_proposed):
+            own |= {name: 0.5 for name, v in own.items() if type(v) is float and not v and not _is_rate(name)}
+        self._before = {name: (value, _version(value)) for name, value, _ in self._values()}
+
+    def written(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields what the call has left. The author of a plan may mean to keep shards, so there only losses count."""
+        for name, value, module in self._values():
+            old, version = self._before.get(name, (None, None))
+            if value is not old or _version(value) != version:
+                tensor = torch.as_tensor(value)
+                if self._is_proposed[module] or (tensor.requires_grad and not tensor.ndim):
+                    yield name, tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
+
+    def _values(self) -> Iterator[tuple[str, Tensor | float, nn.Module]]:
+        for prefix, module in self._modules:
+            own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
+            for name, value in (own | module._buffers).items():
+                for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
+                    yield unwrapped(prefix + name) + f"[{number}]" * bool(number), item, module
+
+
+def _is_rate(name: str) -> bool:
+    """Dropout is muted anyway."""
+    return name == "p" or "drop" in name
+
+
+def _version(value: Tensor | float) -> int:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
