@@ -65,7 +65,7 @@ class Between(nn.Module):
 
     def __init__(self, function):
         super().__init__()
-        self.up, self.down, self.function, self.mix = nn.Linear(8, 16), nn.Linear(16, 8), function, 0.0
+        self.up, self.down, self.function = nn.Linear(8, 16), nn.Linear(16, 8), function
         self.register_buffer("peak", torch.zeros(()))
 
     def forward(self, x):
@@ -87,19 +87,16 @@ def keeps_a_peak(block, hidden):
     return hidden.relu()
 
 
-def test_what_a_block_keeps_counts_and_so_do_its_functions_and_factors_of_zero():
+def test_what_a_block_keeps_counts_and_so_do_its_functions():
     def stack(*functions):
         return lambda: nn.Sequential(*map(Between, functions))
 
     def call(model):
         output = model(torch.randn(3, 5, 8))
-        for block in model:
-            block.mix = 1.0
         return output, *(torch.as_tensor(getattr(block, "kept", 0.0)) for block in model)
 
     def main(_):
         cases = [stack(function, function) for function in (keeps_a_loss, keeps_a_number, keeps_a_peak)]
-        cases += [stack(*[lambda block, h: h.relu() + block.mix * h.mean(-1, keepdim=True)] * 2)]
         cases += [stack(lambda _, h: h.relu(), lambda _, h: h.softmax(-1))]
         assert all(trains_alike(build, call)[2] for build in cases)
         assert not trains_alike(stack(*[lambda _, h: h.relu()] * 2), call)[2]

@@ -194,8 +194,9 @@ class FsdpPasses:
                 unused += [record] * self._has_no_gradient(record)
                 gathered.grad = torch.zeros_like(gathered)
             self._zeros.pop(record, None)
-            record.accumulate_unsharded_grad_if_needed()
-            record.to_accumulated_grad_if_needed()
+            if hasattr(record, "to_accumulated_grad_if_needed"):  # torch 2.16 has autograd widen the gradient
+                record.accumulate_unsharded_grad_if_needed()
+                record.to_accumulated_grad_if_needed()
         post_backward(*args)
         self._zeros |= {record: _version_of(record.sharded_param.grad) for record in unused}
 

@@ -13,17 +13,12 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 class Attributes:
-    """Notes the attributes and buffers of the blocks in `root`, before a call in a sandbox.
-
-    In a block that "auto" has proposed, a factor of zero gets another value, since it hides what a schedule will show.
-    """
+    """Notes the attributes and buffers of the blocks in `root`, before a call in a sandbox."""
 
     def __init__(self, root: nn.Module, blocks: Sequence[Block]) -> None:
         cut = [block for block in blocks if len(block.members) > 1]
         self._is_proposed = {module: block.is_proposed for block in cut for module in modules_in(block.module)}
         self._modules = [(prefix, module) for prefix, module in prefixed_modules(root) if module in self._is_proposed]
-        for own in (vars(module) for module, is_proposed in self._is_proposed.items() if is_proposed):
-            own |= {name: 0.5 for name, v in own.items() if type(v) is float and not v and not _is_rate(name)}
         self._before = {name: (value, _version(value)) for name, value, _ in self._values()}
 
     def written(self) -> Iterator[tuple[str, Tensor]]:
@@ -41,11 +36,6 @@ class Attributes:
             for name, value in (own | module._buffers).items():
                 for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
                     yield unwrapped(prefix + name) + f"[{number}]" * bool(number), item, module
-
-
-def _is_rate(name: str) -> bool:
-    """Dropout is muted anyway."""
-    return name == "p" or "drop" in name
 
 
 def _version(value: Tensor | float) -> int:
