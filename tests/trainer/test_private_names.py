@@ -145,7 +145,7 @@ TORCH = {
     "text of torch.distributed.fsdp._fully_shard._fully_shard": "_is_fsdp_managed_module",
     "text of torch.distributed.fsdp._fully_shard._fsdp_param": """
         _module_info _unsharded_param _sharded_post_forward_param""",
-    "text of torch.distributed.fsdp._fully_shard._fsdp_param_group": "_orig_dtype _reduce_dtype",
+    "text of torch.distributed.fsdp._fully_shard._fsdp_param_group": "_reduce_dtype",
     "text of torch.distributed.fsdp._fully_shard._fsdp_state": """
         _mp_policy _post_forward_hook_handle _pre_forward_hook_handle _state_ctx _training_state""",
     "text of torch.nn.modules.module": "_extra_state _global_",
@@ -201,6 +201,8 @@ ONLY_TEXT = """
 OURS = """
     _agreed _connect _foreign _heartbeat _holders _inside _lane _make _replace _routing
     _watchers _whole_shape _absorb _asdict _calls _combine _gathered _overridden _passed_within _under_fsdp _units"""
+# FSDP2 needs this set in torch 2.13, and ignores it in 2.16.
+OF_OLDER_VERSIONS = ["_orig_dtype"]
 # Lightning's names that are also data: the key of a loop's state in a checkpoint.
 IN_CHECKPOINTS = {("_batches_that_stepped", "_checkpoint/upgrade.py")}
 
@@ -271,7 +273,7 @@ def test_the_check_of_compiled_graphs_has_the_list_that_is_extended_or_needs_non
 
 
 def test_every_private_name_in_the_package_is_listed():
-    listed = names_in(*TABLES).union(OURS.split())
+    listed = names_in(*TABLES).union(OURS.split(), OF_OLDER_VERSIONS)
     unlisted = [use for use in private_uses() if use.name not in listed]
     unlisted = [use for use in unlisted if not (use.how == "string" and use.name in ONLY_TEXT.split())]
     assert not unlisted, "\n".join(map(repr, unlisted))
