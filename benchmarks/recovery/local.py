@@ -128,7 +128,7 @@ def _scripted(settings: Settings, size: Size, ranks: int, steps: Callable[[Scrip
 
 
 def _stalls(script: Script) -> Steps:
-    """The memory is the peak until the write has ended, without the snapshot itself."""
+    """A stall is what a save adds to a step. The memory is the peak until the write has ended, less the snapshot."""
     share, meter = script.share(), Meter()
     copies = [torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in share]
     for round in range(script.settings.repeats + 1):
@@ -139,10 +139,14 @@ def _stalls(script: Script) -> Steps:
         script.note("a plain copy of the rank's share", time.perf_counter() - started)
         meter.start()
         started = time.perf_counter()
+        yield
+        idle_step = time.perf_counter() - started
+        meter.start()
+        started = time.perf_counter()
         yield from script.save()
         if script.settings.device == "cuda":
             torch.cuda.synchronize()
-        stall = time.perf_counter() - started
+        stall = time.perf_counter() - started - idle_step
         script.wait()
         sample = meter.stop(lambda round=round: 0 if round else sum(tensor.nbytes for tensor in share))
         script.note("the stall, once warm" if round else "the first stall", stall, sample)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.memory import byte_view, is_plain
-from lightning_tp_ckpt._base.names import PlainNames, first_names, prefixed_modules
+from lightning_tp_ckpt._base.names import PlainNames, prefixed_modules
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._deferred.subclasses import stored_tensors
 from lightning_tp_ckpt._parallel.dims import ParallelDims, Peers
@@ -137,18 +137,18 @@ def copies_in(model: nn.Module, prefix: str = "") -> Iterator[tuple[tuple[str, b
 
     It leaves out the names in `_ddp_params_and_buffers_to_ignore`.
     """
-    tensors: dict[str, Tensor] = {}
-    buffers, ignored = set[str](), set[str]()
-    for path, module in prefixed_modules(model):
-        ignored.update(path + name for name in vars(module).get(_IGNORED, getattr(type(module), _IGNORED, ())))
-        saved = {name: b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set}
-        buffers.update(path + name for name in saved)
-        tensors.update((path + name, t) for name, t in (module._parameters | saved).items() if t is not None)
     plain, ranks = PlainNames(model), dist.get_world_size() if dist.is_initialized() else 1
-    for name, tensor in first_names(tensors).items():
-        if name not in ignored and not nn.parameter.is_lazy(tensor) and slice_count(tensor) < ranks:
-            for place, stored in stored_tensors(tensor, (prefix + plain(name),)):
-                yield (dotted(place), name in buffers), stored
+    seen, ignored = set[int](), set[str]()
+    for path, module in prefixed_modules(model):
+        if names := vars(module).get(_IGNORED) or getattr(type(module), _IGNORED, ()):
+            ignored.update(path + name for name in names)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None or id(tensor) in seen or name in module._non_persistent_buffers_set:
+                continue
+            seen.add(id(tensor))
+            if slice_count(tensor) < ranks and path + name not in ignored and not nn.parameter.is_lazy(tensor):
+                for place, stored in stored_tensors(tensor, (prefix + plain(path + name),)):
+                    yield (dotted(place), name in module._buffers), stored
 
 
 class CopyWatch:
