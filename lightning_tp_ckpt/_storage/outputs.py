@@ -6,8 +6,8 @@ import io
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, Self
 
 from fsspec import AbstractFileSystem
 
@@ -73,6 +73,18 @@ class Output:
     def discard(self) -> None:
         """Ends an unfinished write, and has `on_discard` remove its file."""
         self.on_discard()
+
+    @contextlib.contextmanager
+    def completing(self) -> Iterator[Self]:
+        """Surrounds all the writes of a single writer. Then it finishes and commits, or after an error discards."""
+        try:
+            yield self
+            self.finish()
+            self.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.discard()
+            raise
 
 
 class ObjectOutput(Output):

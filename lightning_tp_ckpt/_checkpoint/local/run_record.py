@@ -50,12 +50,5 @@ def read(folder: str) -> RunRecord | None:
 
 def write(folder: str, record: RunRecord) -> None:
     data = json.dumps(record._asdict()).encode()
-    output = open_output(os.path.join(folder, NAME), len(data))
-    try:
+    with open_output(os.path.join(folder, NAME), len(data)).completing() as output:
         output.write(data)
-        output.finish()
-        output.commit()
-    except Exception:
-        with contextlib.suppress(Exception):
-            output.discard()
-        raise

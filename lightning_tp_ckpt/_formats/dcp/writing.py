@@ -1,8 +1,7 @@
 """Writes the files of Lightning's sharded folder: each rank's shards, then `meta.pt` and the index."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from fsspec import AbstractFileSystem
 from isal.isal_zlib import crc32
@@ -19,7 +18,6 @@ from lightning_tp_ckpt._sharding.boxes import Box
 from lightning_tp_ckpt._storage import commit
 from lightning_tp_ckpt._storage import filesystems as fs
 from lightning_tp_ckpt._storage.files import Location, label
-from lightning_tp_ckpt._storage.outputs import Output
 from lightning_tp_ckpt._storage.targets import open_member, resolve_target
 
 _STEP = 8 * 2**20
@@ -58,27 +56,13 @@ class ShardedFolderWriter(Writer):
             )
         self.outputs[0].commit()
         fs.remove(self._filesystem, f"{self._folder}/{commit.MARK}")
-        with _member(self._filesystem, f"{self._folder}/{commit.METADATA}", len(data)) as output:
+        with open_member(self._filesystem, f"{self._folder}/{commit.METADATA}", len(data)).completing() as output:
             output.write(data)
         fs.sync_folder(self._filesystem, self._folder)
         self.bytes_written += len(data) + sum(p.length for e in self.index.entries.values() for p in e.places.values())
 
     def commit(self) -> None:
         commit.replace(self._filesystem, self._folder, self._target)
-
-
-@contextlib.contextmanager
-def _member(filesystem: AbstractFileSystem, path: str, size: int) -> Iterator[Output]:
-    """Opens a file of the temporary folder, and completes it after the block."""
-    output = open_member(filesystem, path, size)
-    try:
-        yield output
-        output.finish()
-        output.commit()
-    except BaseException:
-        with contextlib.suppress(Exception):
-            output.discard()
-        raise
 
 
 def shared_storage(location: str, folder: str) -> AbstractFileSystem:
@@ -97,7 +81,7 @@ def write_shards(
     """Writes one rank's file: a small torch file for each pickle. `tensors` has the items of all of them, in order."""
     size = sum(len(pickled.data) for pickled in pickles) + sum(tensor.nbytes for tensor in tensors)
     places, rest = [], iter(tensors)
-    with _member(filesystem, f"{folder}/{_shard_file(rank)}", size) as output:
+    with open_member(filesystem, f"{folder}/{_shard_file(rank)}", size).completing() as output:
         for pickled in pickles:
             (layout, records), offset = zip_of(pickled), output.written
             crcs: dict[int, int] = {}
