@@ -162,8 +162,8 @@ class ParallelDims:
         if 1 < sharers == self.replicas.size:
             self.sharers, self.sharers_mesh = self.replicas, mesh[DATA_AXIS]
         elif sharers > 1:
-            axis, sizes = list(self.sizes).index(DATA_AXIS), (self.replicas.size // sharers, sharers)
-            split = mesh._unflatten(axis, sizes, (_GROUPS_AXIS, _SHARERS_AXIS))
+            number, sizes = list(self.sizes).index(DATA_AXIS), (self.replicas.size // sharers, sharers)
+            split = mesh._unflatten(number, sizes, (_GROUPS_AXIS, _SHARERS_AXIS))
             self.sharers, self.sharers_mesh = self._along(split, _SHARERS_AXIS), split[_SHARERS_AXIS]
             self.sharers.group.set_timeout(timeout)
         self.same_batch = [peers for peers in (self.tensor, self.stages) if peers.size > 1]

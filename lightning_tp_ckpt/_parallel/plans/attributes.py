@@ -1,6 +1,7 @@
 """A block's attributes during the check. It may leave results in them, such as an auxiliary loss or a statistic."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ class Attributes:
                 if self._is_proposed[module] or (tensor.requires_grad and not tensor.ndim):
                     yield name, tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
 
-    def _values(self) -> Iterator[tuple[str, Tensor | float, nn.Module]]:
+    def _values(self) -> Iterator[tuple[str, Any, nn.Module]]:
         for prefix, module in self._modules:
             own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
             for name, value in (own | module._buffers).items():

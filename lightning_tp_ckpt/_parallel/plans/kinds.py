@@ -65,7 +65,7 @@ def likeness(block: Block) -> tuple[object, ...]:
     return place, block.reason, block.hooked, sizes, parts
 
 
-def _setting(value: object) -> Hashable:
+def _setting(value: object) -> object:
     """Returns what an attribute tells of the code that will run. Of a rate, only whether it is zero does."""
     if isinstance(value, int | str | enum.Enum):
         return value
