@@ -1,11 +1,13 @@
 """Runs a function on several real processes, joined by gloo or NCCL, with a deadline."""
 
 import contextlib
+import faulthandler
 import gc
 import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -26,6 +28,8 @@ DIED = "died"
 
 def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
     gc.freeze()  # a collection would visit, and so copy, the pages of every object that pytest's process has
+    stacks = open(f"{scratch}/{rank}.stacks", "w")  # noqa: SIM115
+    faulthandler.register(signal.SIGUSR2, stacks)
     per_host = world // hosts
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % per_host), NODE_RANK=str(rank // per_host))
     os.environ.update(WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
@@ -56,6 +60,13 @@ def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
     time.sleep(3600)  # a rank that left would end its peers' waits for them, and hide a hang
 
 
+def _where_hung(processes, ranks, scratch):
+    for rank in ranks:
+        os.kill(processes[rank].pid, signal.SIGUSR2)
+    time.sleep(1)
+    return "\n".join([f"ranks {ranks} hung", *(path.read_text() for path in sorted(Path(scratch).glob("*.stacks")))])
+
+
 def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", bind=True, may_die=()):
     """Returns what `function(rank)` returned on each rank.
 
@@ -70,7 +81,7 @@ def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", b
             for process in processes:
                 process.start()
             while len(results) < world:
-                assert time.monotonic() < end, f"ranks {set(range(world)) - set(results)} hung"
+                assert time.monotonic() < end, _where_hung(processes, set(range(world)) - set(results), scratch)
                 for rank in set(range(world)) - set(results):
                     if (out := Path(f"{scratch}/{rank}.out")).exists():
                         ok, results[rank] = pickle.loads(out.read_bytes())

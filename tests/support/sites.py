@@ -148,4 +148,4 @@ class Site:
         for state in states.values():
             self.restore(state)
             self.save(format, name, 9)
-            assert self.load(name) == 9 and not [file for file in self.files() if ".tmp" in file]
+            assert (self.load(name), [file for file in self.files() if ".tmp" in file]) == (9, []), self.files()
