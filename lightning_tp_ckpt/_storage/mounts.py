@@ -101,7 +101,11 @@ def _kind_of(folder: str) -> type[AbstractFileSystem]:
     source, kind = _mount_of(folder)
     if source == "mountpoint-s3":  # it may not let a trial's file be deleted
         return MountedStore
-    return RenamingMountedStore if kind == "fuse.gcsfuse" else _try_out(folder)
+    if kind == "fuse.gcsfuse":
+        return RenamingMountedStore
+    found = _try_out(folder)
+    temporaries.sweep(found(), f"{folder}/trial")  # of a killed trial: an export sweeps only inside its own folder
+    return found
 
 
 def _mount_of(folder: str) -> tuple[str, str]:
