@@ -15,6 +15,7 @@ MECHANISMS = {
     "bert": "a tied bias",
     "t5": "a position bias for each head",
     "whisper": "audio, and a remembered number of heads",
+    "embedding_gemma2_text": "a config that refuses to tell a setting which varies by layer",
     "mlcd": "a trained rotary table",
 }
 

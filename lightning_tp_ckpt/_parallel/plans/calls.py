@@ -54,8 +54,10 @@ def tensors_of(tree: Any) -> list[Tensor]:
 def _fields(tree: Any) -> list[tuple[Any, Any]]:
     if isinstance(tree, dict):
         return list(tree.items())
-    is_record = hasattr(type(tree), "__dataclass_fields__") and hasattr(tree, "__dict__")
-    return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)] if is_record else []
+    if not (hasattr(type(tree), "__dataclass_fields__") and hasattr(tree, "__dict__")):
+        return []
+    own = vars(tree)  # `getattr` would run the class's own code, and a config's may raise
+    return [(field.name, own.get(field.name)) for field in dataclasses.fields(tree)]
 
 
 def frames() -> Iterator[types.FrameType]:
