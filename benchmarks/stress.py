@@ -66,6 +66,15 @@ def start_torchrun(world: int, arguments: tuple[object, ...], notes: Path) -> No
     torchrun.main([*options, stress_job.__file__, pickle.dumps(arguments).hex()])
 
 
+def stacks_of_ranks(notes: Path) -> str:
+    """Has each rank and each of its workers write down where its threads are."""
+    for path in notes.glob("pid?"):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(int(path.read_text()), signal.SIGUSR2)
+    time.sleep(2)
+    return "\n".join(f"{path.name}:\n{path.read_text(errors='replace')}" for path in sorted(notes.glob("stacks?")))
+
+
 def launch(job: Job, strike: Strike | None, resume: str | None, folder: Path, deadline: float) -> dict[str, str]:
     """Plays the scheduler: it kills all ranks once one is dead, or the job is requeued. Returns the ranks' notes."""
     notes = Path(tempfile.mkdtemp(dir=folder))
@@ -83,7 +92,7 @@ def launch(job: Job, strike: Strike | None, resume: str | None, folder: Path, de
                 break
             time.sleep(0.01)
         else:
-            stress_job.note(notes, "hung", f"no end after {deadline} s")
+            stress_job.note(notes, "hung", f"no end after {deadline} s\n{stacks_of_ranks(notes)}")
     finally:
         for pid in {*pids, *(int(path.read_text()) for path in notes.glob("pid?"))}:
             with contextlib.suppress(ProcessLookupError):

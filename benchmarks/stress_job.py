@@ -1,5 +1,6 @@
 """One rank of the small training job that stress.py kills, signals and restarts. torchrun runs this file."""
 
+import faulthandler
 import itertools
 import os
 import pickle
@@ -173,6 +174,7 @@ class Striking(Checkpoint):
 def main(rank: int, job: Job, strike: Strike | None, resume: str | None, folder: Path, notes: Path) -> None:
     """Runs one rank, which leads a process group, and notes how it ended."""
     note(notes, f"pid{rank}", os.getpid())
+    faulthandler.register(signal.SIGUSR2, os.open(notes / f"stacks{rank}", os.O_WRONLY | os.O_CREAT))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", STRESS_NOTES=str(notes))
     try:
         if job.launcher == "SLURM":
