@@ -222,7 +222,7 @@ def test_the_turn_of_a_suspended_job_is_kept_and_that_of_a_silent_host_is_not():
         def stop_halfway():
             if not stopped.is_set() and not any("2Flast.ckpt%2F.metadata" in name for name in site.files()):
                 stopped.set()
-                os.kill(os.getpid(), signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)  # after `os.kill`, this thread might run on for a while
 
         if not (pid := os.fork()):
             try:

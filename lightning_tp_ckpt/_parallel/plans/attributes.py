@@ -26,7 +26,7 @@ class Attributes:
         """Yields what the call has left. The author of a plan may mean to keep shards, so there only losses count."""
         for name, value, module in self._values():
             old, version = self._before.get(name, (None, None))
-            if value is not old or _version(value) != version:
+            if _version(value) != version or value is not old:
                 tensor = torch.as_tensor(value)
                 if self._is_proposed[module] or (tensor.requires_grad and not tensor.ndim):
                     yield name, tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
