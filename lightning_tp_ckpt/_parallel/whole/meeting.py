@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._comm.control.group import collective_timeout
 from lightning_tp_ckpt._comm.control.side_groups import SideGroups
 
@@ -113,7 +114,9 @@ class _Watcher:
         """
         if self.is_in_meeting:
             return "a meeting", True
-        if (frame := sys._current_frames().get(threading.main_thread().ident or 0)) is None:
+        with without_collection():  # in Python 3.11, a collection inside this call can freeze the whole process
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame is None:
             return None, False
         callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
         code = next((code for code in callers if not any(part in code.co_filename for part in _OPERATOR_CODE)), None)
