@@ -1,10 +1,13 @@
 """A sharded parameter, its gradient and all that comes from them act as the whole tensors do on one device."""
 
 import copy
+import gc
 import io
 import math
 import os
+import threading
 import time
+import types
 
 import pytest
 import torch
@@ -24,6 +27,7 @@ from torch.nn import functional as F
 from lightning_tp_ckpt import apply_tp_plan, clip_grad_norm_, load_checkpoint, save_checkpoint
 from lightning_tp_ckpt._comm.control import alarm
 from lightning_tp_ckpt._parallel.whole import meeting
+from lightning_tp_ckpt._parallel.whole.meeting import _Watcher
 
 AXES = ("data_parallel", "tensor_parallel")
 
@@ -299,3 +303,20 @@ def test_a_compiled_loss_that_uses_parameters_is_one_graph():
         return value.item(), [parameter.grad.tolist() for parameter in model.parameters()]
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+def test_a_collection_cannot_freeze_a_rank_while_its_stack_is_read():
+    def main(_):
+        watcher, answers = types.SimpleNamespace(is_in_meeting=False), set()
+        gc.enable()
+        for threshold in range(1, 60):  # one of them is crossed in the middle of the reading
+            gc.collect(0)
+            gc.set_threshold(threshold)
+            for _ in range(60):
+                garbage = [threading.local()]  # freeing it takes the lock that the reading holds
+                garbage.append(garbage)
+                del garbage
+                answers.add(_Watcher._main_call(watcher)[1])
+        assert answers == {False} and gc.isenabled()
+
+    run(1, main, backend=None, deadline=60)
