@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import re
+import threading
 
 import pytest
 import torch
@@ -114,6 +115,37 @@ def test_each_pass_gives_copies_of_the_present_weights_and_all_may_stop_early():
 
     run(2, main)
     assert_same(streamed(model), model.state_dict())
+
+
+@pytest.mark.parametrize("leaving", [0, 1])
+def test_a_rank_that_leaves_the_loop_alone_is_an_error_on_the_others(leaving):
+    def main(rank):
+        stream = iter_weights(apply_tp_plan(Net(), world_mesh(), PLAN))
+        if rank == leaving:
+            next(iter(stream))
+        else:
+            with pytest.raises(RuntimeError, match=r"the next tensor of iter_weights.*have gone on without it"):
+                dict(stream)
+        dist.barrier()
+
+    run(2, main, deadline=30, timeout=600)
+
+
+def test_a_rank_may_wait_long_for_an_engine_in_a_collective_call():
+    model = Net()
+
+    def main(rank):
+        truth, found = copy.deepcopy(model.state_dict()), {}
+        engine = dist.new_group(backend="gloo")
+        if rank == 1:  # a thread plays the engine, which answers late
+            threading.Timer(6, dist.barrier, [engine]).start()
+        for name, tensor in iter_weights(apply_tp_plan(model, world_mesh(), PLAN)):
+            found[name] = tensor
+            if rank == 0 and len(found) == 1:
+                dist.barrier(engine)
+        assert_same(found, truth)
+
+    run(2, main)
 
 
 def test_it_holds_two_tensors_and_not_a_stack_of_experts():

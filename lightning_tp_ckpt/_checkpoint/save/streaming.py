@@ -1,10 +1,12 @@
 """`iter_weights`: an export that goes to the caller, one whole tensor at a time, instead of into a file."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -24,10 +26,13 @@ from lightning_tp_ckpt._comm.control.group import ControlGroup
 from lightning_tp_ckpt._comm.transport.box_gather import BoxGather
 from lightning_tp_ckpt._comm.transport.staging import wire_device
 from lightning_tp_ckpt._formats.writer import WriteItem
+from lightning_tp_ckpt._parallel.whole.meeting import cancel, meet
 from lightning_tp_ckpt._sharding.boxes import Box
 from lightning_tp_ckpt._sharding.layout import local, locate, settled
 
 _BLOCK_ELEMENTS = 4 * 2**20
+
+_passes = itertools.count()
 
 
 def iter_weights(
@@ -71,13 +76,21 @@ class WeightStream:
         def gather(item: WriteItem, box: Box) -> BoxGather:
             return BoxGather(tensors.get(item.name), box, item.dtype, device, self._senders[item.name])
 
-        arrivals = (_Arrival(item, gather, device) for item in self._weights.values())
-        ahead = next(arrivals, None)
-        for name in self._weights:
-            assert ahead is not None
-            handed, ahead = [ahead.result()], None  # in a list, so that this frame holds nothing while it is suspended
-            ahead = next(arrivals, None)
-            yield name, handed.pop()
+        def start(position: int) -> _Arrival:
+            meet("the next tensor of iter_weights", world, f"weights {number} {position}")
+            return _Arrival(items[position], gather, device)
+
+        items, number = list(self._weights.values()), next(_passes)
+        world = [dist.group.WORLD] if dist.is_initialized() and dist.group.WORLD else []
+        ahead = [start(0)] if items else []  # lists, so that this frame holds no tensor that it has handed out
+        for position, name in enumerate(self._weights, 1):
+            handed = [ahead.pop().result()]
+            ahead += [start(position)] if position < len(items) else []
+            try:
+                yield name, handed.pop()
+            except GeneratorExit:
+                cancel(f"weights {number} {position + 1}")
+                raise
 
     def _look(self) -> tuple[dict[Hashable, Tensor], torch.device]:
         """Returns this rank's tensors as they are now, by their items' names, and plans anew if they have changed."""

@@ -39,8 +39,12 @@ _WAITING_CODE = (f"torch{os.sep}distributed", f"lightning_tp_ckpt{os.sep}_comm",
 _watchers = weakref.WeakKeyDictionary[dist.ProcessGroup, "_Watcher"]()  # by the default group
 
 
-def meet(what: str, groups: Iterable[dist.ProcessGroup]) -> None:
+def meet(what: str, groups: Iterable[dist.ProcessGroup], appointment: str | None = None) -> None:
     """Returns when the ranks of each group have all come for `what`, such as "norm of head.weight".
+
+    Args:
+        appointment: A unique name, for a meeting that a rank will `cancel` if it stays away. Nothing is then inferred
+            from how long the others take, or from where they wait.
 
     Raises:
         RuntimeError: if some never will, or have come for something else.
@@ -48,7 +52,14 @@ def meet(what: str, groups: Iterable[dist.ProcessGroup]) -> None:
     for group in groups:
         if group.size() > 1:
             with _disable_current_modes():  # selective checkpointing must see the same operators when it recomputes
-                watch().place(group).meet(what)
+                watch().place(group).meet(what, appointment)
+
+
+def cancel(appointment: str) -> None:
+    """Says that this rank will not come. It does not wait, and has no effect if no other rank comes either."""
+    for watcher in list(_watchers.values()):
+        with contextlib.suppress(RuntimeError):  # the store is gone
+            watcher.store.add(appointment, watcher.world_size)
 
 
 def watch() -> "_Watcher":
@@ -74,7 +85,7 @@ class _Watcher:
     """Counts this rank in the store for as long as its main thread stays in one call that waits for other ranks."""
 
     def __init__(self, world: Any) -> None:
-        self.has_limit, self.is_in_meeting = world.rank() == 0, False
+        self.has_limit, self.is_in_meeting, self.world_size = world.rank() == 0, False, world.size()
         prefix = f"lightning_tp_ckpt/meetings {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         self.store = dist.PrefixStore(prefix, distributed_c10d._get_default_store())
         self._places: dict[tuple[int, ...], _Place] = {}
@@ -139,13 +150,13 @@ class _Place:
             self._side.disconnect("meetings")
 
     @torch.inference_mode(False)
-    def meet(self, what: str) -> None:
-        group, ticket = self._group(what), zlib.crc32(what.encode())
+    def meet(self, what: str, appointment: str | None) -> None:
+        group, ticket = self._group(what, appointment), zlib.crc32(what.encode())
         if self._open is None:
             tickets = torch.tensor([ticket, -ticket], device="cpu")
             self._open = tickets, group.allreduce([tickets], _maximum())
         tickets, work = self._open
-        self._wait(what, functools.partial(_ends_soon, work))
+        self._wait(what, appointment, functools.partial(_ends_soon, work))
         self._open, (most, least) = None, tickets.tolist()
         if most == -least == ticket:
             self._held[what] += 1
@@ -159,24 +170,25 @@ class _Place:
             if other != wanted[0]:
                 raise _apart(f"{wanted[0]} on rank {self._ranks[0]}", f"rank {rank} came for {other}")
 
-    def _group(self, what: str) -> Any:
+    def _group(self, what: str, appointment: str | None) -> Any:
         """Connects the ranks when they first meet. They count themselves in the store, since connecting would block."""
         if not self._is_complete:
             count, size = functools.partial(self._watcher.store.add, f"arrivals {hash(self._ranks)}"), len(self._ranks)
             self._arrivals = self._arrivals or -(-count(1) // size) * size
-            self._wait(what, lambda: count(0) >= self._arrivals or bool(time.sleep(0.01)))  # type: ignore[func-returns-value]
+            self._wait(what, appointment, lambda: count(0) >= self._arrivals or bool(time.sleep(0.01)))  # type: ignore[func-returns-value]
             self._is_complete = True
         self._side.connect("meetings", collective_timeout())
         return self._side.lanes["meetings"]
 
-    def _wait(self, what: str, have_come: Callable[[], bool]) -> None:
+    def _wait(self, what: str, appointment: str | None, have_come: Callable[[], bool]) -> None:
         watcher, start, polls, stuck = self._watcher, time.monotonic(), 0, 0
-        watcher.is_in_meeting, has_limit = True, watcher.has_limit and self._held[what] < _HABIT
+        watcher.is_in_meeting, has_limit = True, watcher.has_limit and self._held[what] < _HABIT and not appointment
         try:
             while not have_come():
                 if (waited := time.monotonic() - start) < (polls + 1) * _POLL_SECONDS:
                     continue
-                polls, stuck = polls + 1, stuck + 1 if watcher.store.add("stuck", 0) >= dist.get_world_size() else 0
+                is_hopeless = watcher.store.add(appointment or "stuck", 0) >= watcher.world_size
+                polls, stuck = polls + 1, stuck + 1 if is_hopeless else 0
                 if stuck >= _STUCK_POLLS:
                     raise _apart(what, "the others have gone on without it")
                 if waited > (RANK_ZERO_SECONDS if has_limit else collective_timeout().total_seconds()):
