@@ -5,10 +5,20 @@ import torch
 import transformers
 from support import fabrics
 from support.fabrics import whole
-from support.jobs.released import SAMPLES, SAVED_STEP, Module, llama, optimizer_for, steps, with_lora
+from support.jobs.released import (
+    SAMPLES,
+    SAVED_STEP,
+    WITHOUT_FROZEN,
+    Module,
+    MostlyFrozen,
+    llama,
+    optimizer_for,
+    steps,
+    with_lora,
+)
 from support.models.plain import assert_same, fit, world_mesh
 from support.programs import DATA
-from support.ranks import alone, run
+from support.ranks import alone, failure, run
 
 from lightning_tp_ckpt import apply_tp_plan, load_checkpoint
 from lightning_tp_ckpt._cli.commands import main as command
@@ -16,7 +26,7 @@ from lightning_tp_ckpt._cli.commands import main as command
 RELEASES = sorted(DATA.glob("[0-9]*"))
 LAST_STEP, CLOSE = 9, 2e-5
 
-pytestmark = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 
 
 def state_of(model, optimizer):
@@ -37,6 +47,7 @@ def truth():
     return alone(lambda: list(train()))
 
 
+@each_release
 def test_a_trainer_resumes_as_the_unbroken_run(folder, truth):
     def main(_):
         for name in ("trainer.ckpt", "sharded.ckpt"):
@@ -49,10 +60,30 @@ def test_a_trainer_resumes_as_the_unbroken_run(folder, truth):
     run(2, main)
 
 
+@pytest.mark.parametrize("path", sorted(DATA.glob(f"*/{WITHOUT_FROZEN}")), ids=lambda path: path.parent.name)
+def test_a_checkpoint_without_its_frozen_weights_resumes_on_its_base_and_on_no_other(path, truth):
+    def unbroken():
+        (module := MostlyFrozen()).model.load_state_dict(truth[0]["weights"])
+        steps(module.model, *(training := optimizer_for(module.model)), 0, LAST_STEP)
+        return state_of(module.model, training[0])
+
+    def main(_):
+        for degree in (2, 1):
+            strategy = {"tp_plan": "auto", "tensor_parallel_size": degree}
+            base = {"initial_weights": path.parent / "weights.safetensors"}
+            resumed = fit(module := MostlyFrozen(phase=1), strategy | base, path, max_steps=LAST_STEP)
+            assert_same(state_of(module.model, resumed.optimizers[0]), expected, CLOSE)
+            assert "does not have the same values" in failure(fit, MostlyFrozen(phase=1), strategy, path)
+
+    expected = alone(unbroken)
+    run(2, main)
+
+
+@each_release
 def test_a_loop_takes_the_weights_and_the_training_state(folder, truth):
     def main(_):
         mesh = world_mesh()
-        for path in sorted(set(folder.iterdir()) - {folder / "adapter"}):
+        for path in sorted(set(folder.iterdir()) - {folder / "adapter", folder / WITHOUT_FROZEN}):
             load_checkpoint(path, model := apply_tp_plan(llama(phase=1), mesh, "auto"))
             assert_same(whole(dict(model.state_dict())), truth[0]["weights"], CLOSE)
         for name in ("loop.pt", "trainer.ckpt", "sharded.ckpt"):
@@ -77,6 +108,7 @@ def test_a_loop_takes_the_weights_and_the_training_state(folder, truth):
     run(2, main)
 
 
+@each_release
 def test_the_command_line_verifies_and_exports_them(folder, truth):
     for path in folder.iterdir():
         assert command(["verify", str(path)]) == 0

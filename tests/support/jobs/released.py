@@ -19,6 +19,7 @@ from support.models.plain import trainer
 from support.ranks import run
 
 SAVED_STEP = 6  # in the middle of the second epoch
+WITHOUT_FROZEN = "without_frozen.ckpt"
 SAMPLES = (torch.arange(16 * 6).view(16, 6) ** 2 // 5) % 13
 
 
@@ -61,6 +62,12 @@ class Module(L.LightningModule):
         place = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         sampler = DistributedSampler(SAMPLES, **place, shuffle=False)
         return DataLoader(SAMPLES, 4 // place["num_replicas"], sampler=sampler)
+
+
+class MostlyFrozen(Module):
+    def __init__(self, phase=0):
+        super().__init__(phase)
+        self.model.requires_grad_(False).model.layers[0].mlp.requires_grad_()
 
 
 def steps(model, optimizer, scheduler, first, last):
@@ -108,6 +115,11 @@ def write(folder):
     fabric.save(
         f"{folder}/fabric.pt", {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": SAVED_STEP}
     )
+    if hasattr(package, "LocalCheckpoint"):  # from 0.3.0 on, frozen weights can be left out
+        strategy = {"tp_plan": "auto", "tensor_parallel_size": 2, "exclude_frozen_parameters": True}
+        callbacks = [Saving([WITHOUT_FROZEN])]
+        strategy["initial_weights"] = f"{folder}/weights.safetensors"
+        trainer(strategy, callbacks=callbacks, enable_checkpointing=False, max_steps=SAVED_STEP + 1).fit(MostlyFrozen())
 
 
 if __name__ == "__main__":
