@@ -1,5 +1,6 @@
 """transformers' families with `tp_plan="auto"`. See families.py for what is compared."""
 
+import json
 import os
 
 import pytest
@@ -27,9 +28,18 @@ def test_one_family_of_each_mechanism_works():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_one_family_of_each_mechanism_works_with_all_options_at_once():
+    options = dict.fromkeys(("sequence_parallel", "loss_parallel", "activation_checkpointing"), True)
+    options |= {"fsdp_size": 2, "compile": {"backend": "aot_eager"}}
+    verdicts = dict(families.check({family: (family, {}) for family in MECHANISMS}, **options))
+    assert {family: verdict for family, verdict in verdicts.items() if verdict.result != families.WORKS} == {}
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(7200)
 def test_nearly_all_families_are_cut_and_none_is_wrong():
-    options = dict.fromkeys(os.environ.get("FAMILY_OPTIONS", "").split(), True)
+    options = json.loads(os.environ.get("FAMILY_OPTIONS", "{}"))
     verdicts = families.sweep(os.environ.get("FAMILIES", "").split(), **options).values()
     tested = [verdict for verdict in verdicts if verdict.result != families.UNTESTED]
     assert families.WRONG not in [verdict.result for verdict in tested]

@@ -60,7 +60,7 @@ class Tuner(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.5)
 
     def train_dataloader(self):
-        return torch.utils.data.DataLoader(range(2))
+        return torch.utils.data.DataLoader(range(2))  # every replica gets both, and so the same gradients
 
 
 def _one_process(folder, family, changes, dtype):
@@ -91,7 +91,9 @@ def _one_process(folder, family, changes, dtype):
 
 def _on_ranks(rank, folder, truth, options):
     kind = type(truth.model)
-    fitting = trainer({"tp_plan": "auto", "initial_weights": str(folder / "start")} | options, max_epochs=1)
+    torch._dynamo.reset()  # or the earlier families would use up its limit of recompilations
+    strategy = {"tp_plan": "auto", "initial_weights": str(folder / "start")} | options
+    fitting = trainer(strategy | {"data_parallel_size": options.get("fsdp_size", 1)}, max_epochs=1)
     # No checkpoint or initialiser fills a tensor that is a plain attribute, so such a model cannot start on meta.
     has_loose = any(isinstance(value, torch.Tensor) for m in truth.model.modules() for value in vars(m).values())
     with fitting.init_module(empty_init=not has_loose):
@@ -195,7 +197,7 @@ def _check_batch(cases, scratch, degree, options, dtype):
     while truths:  # an error ends the ranks, and new ones take the families after it
         failure = ""
         try:
-            run(degree, main, deadline=900, timeout=120)
+            run(degree * options.get("fsdp_size", 1), main, deadline=900, timeout=120)
         except AssertionError as error:
             failure = str(error)
         for name in list(truths):
