@@ -26,7 +26,8 @@ V = TypeVar("V")
 
 Location = str | os.PathLike[str] | IO[bytes]
 
-_PAGE, _MOST_RUNS = 4096, 500  # preadv takes 1,024 views
+_NARROW_GAP = 8192  # reading this much in vain takes less time than another call
+_MOST_RUNS = 500  # preadv takes 1,024 views
 _DOWNLOAD_BYTES = 2**20
 
 SMALL_REQUESTS = 16
@@ -167,11 +168,13 @@ class LocalFile(File):
 
     def read_runs(self, offset: int, stride: int, length: int, view: memoryview) -> None:
         """Fills the view with runs of `length` bytes that start `stride` apart."""
-        if length < _PAGE:  # a call for each would take longer than reading what lies between them
+        if stride - length <= _NARROW_GAP:
             between, count = memoryview(bytearray(stride - length)), len(view) // length
             for first in range(0, count, _MOST_RUNS):
-                runs = [view[n * length : (n + 1) * length] for n in range(first, min(count, first + _MOST_RUNS))]
-                self.read_into(offset + first * stride, [part for run in runs for part in (between, run)][1:])
+                starts = range(first * length, min(count, first + _MOST_RUNS) * length, length)
+                parts = [between] * (2 * len(starts) - 1)
+                parts[::2] = [view[at : at + length] for at in starts]
+                self.read_into(offset + first * stride, parts)
             return
         with self._descriptor() as descriptor:
             for at in range(0, len(view), length):
