@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import gc
 import math
 import mmap
@@ -19,6 +18,11 @@ _MANY_OBJECTS = 20_000
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = ctypes.CDLL(None) if _MADV_HUGEPAGE is not None else None
 _UnboundedBytes = ctypes.c_ubyte * sys.maxsize
+_DENSE, _CONJUGATE, _NEGATIVE, _ZERO = (
+    torch._C.DispatchKeySet(getattr(torch.DispatchKey, name)).raw_repr()
+    for name in ("Dense", "Conjugate", "Negative", "ZeroTensor")
+)
+_ON_READING = _CONJUGATE | _NEGATIVE | _ZERO
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
@@ -67,12 +71,15 @@ class ByteBuffer:
         """A contiguous view, from `offset` bytes on."""
         if dtype not in self._as_dtype:
             self._as_dtype[dtype] = self._as_dtype[torch.uint8].view(dtype)
-        return self._as_dtype[dtype].as_strided(shape, _contiguous_stride(shape), offset // dtype.itemsize)
+        return self._as_dtype[dtype].as_strided(shape, row_major(shape), offset // dtype.itemsize)
 
 
-@functools.lru_cache(maxsize=1024)
-def _contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns the strides of a contiguous tensor."""
+    stride = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        stride[dim - 1] = stride[dim] * max(shape[dim], 1)
+    return tuple(stride)
 
 
 @contextlib.contextmanager
@@ -104,15 +111,21 @@ def is_parameter(tensor: Tensor) -> bool:
     return issubclass(type(tensor), nn.Parameter) or "_is_param" in tensor.__dict__
 
 
+def is_stored_as_read(tensor: Tensor) -> bool:
+    """Tells whether the tensor is dense, and torch neither conjugates, negates nor zeroes what it reads of it.
+
+    It asks the dispatcher once. `is_conj()` and its like would each hand the interpreter's lock to another thread.
+    """
+    return torch._C._dispatch_keys(tensor).raw_repr() & (_DENSE | _ON_READING) == _DENSE
+
+
 def is_plain(value: object) -> TypeGuard[Tensor]:
     """Tells whether this is a dense tensor whose memory holds its values. Only such a one may be seen as bytes.
 
     The address of a wrapper, or of a meta, zero or freed tensor, points at nothing. That of a quantized, nested,
     conjugated or negated one points at other numbers.
     """
-    if not isinstance(value, Tensor) or is_wrapper(value) or value.layout is not torch.strided:
-        return False
-    if value.is_quantized or value.is_nested or value.is_conj() or value.is_neg() or value._is_zerotensor():
+    if not isinstance(value, Tensor) or is_wrapper(value) or not is_stored_as_read(value):
         return False
     return bool(value.untyped_storage().data_ptr()) or not (value.numel() or value.is_meta)
 
@@ -148,6 +161,16 @@ def byte_views(tensors: Sequence[Tensor]) -> list[memoryview]:
     array.owners = tuple(tensors)  # type: ignore[attr-defined]
     memory = memoryview(array).cast("B")
     return [memory[at - first :][: tensor.nbytes] for at, tensor in zip(starts, tensors, strict=True)]
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns how often torch has written to the tensor. It keeps no count for one made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_state(parameter: Tensor) -> Hashable:
+    """Changes whenever the parameter's gradient is replaced or added to. It is `None` without a gradient."""
+    return None if (gradient := parameter.grad) is None else (id(gradient), version_of(gradient))
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 T = TypeVar("T", bound=Tensor)
 
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+"""The attributes that torch gives every module."""
+
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 

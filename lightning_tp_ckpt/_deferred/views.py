@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from lightning_tp_ckpt._base.memory import row_major
 from lightning_tp_ckpt._deferred import sources
 from lightning_tp_ckpt._deferred.sources import Call, ChunkedTensor, FileTensor, InMemoryTensor, TensorSource, View
-from lightning_tp_ckpt._sharding.boxes import Box, Shape, dot, is_dense, row_major, span
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, dot, is_dense, span
 
 _MOST_TILES = 2048
 

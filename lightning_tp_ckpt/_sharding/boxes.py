@@ -73,13 +73,6 @@ def dot(index: Sequence[int], stride: Sequence[int]) -> int:
     return sum(map(int.__mul__, index, stride))
 
 
-def row_major(shape: Sequence[int]) -> Shape:
-    stride = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        stride[dim - 1] = stride[dim] * max(shape[dim], 1)
-    return tuple(stride)
-
-
 def span(size: Shape, stride: Shape) -> int:
     """Returns how many elements lie between the first and the last of a strided region, both included."""
     return 0 if 0 in size else dot(size, stride) - sum(stride) + 1

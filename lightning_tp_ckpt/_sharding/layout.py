@@ -15,8 +15,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.memory import Arena, allocate
-from lightning_tp_ckpt._sharding.boxes import Box, Shape, row_major
+from lightning_tp_ckpt._base.memory import Arena, allocate, row_major
+from lightning_tp_ckpt._sharding.boxes import Box, Shape
 
 
 class Cut(NamedTuple):

@@ -15,7 +15,7 @@ from torch.__future__ import get_swap_module_params_on_conversion, set_swap_modu
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.memory import describe_kind, is_parameter
+from lightning_tp_ckpt._base.memory import describe_kind, is_parameter, is_stored_as_read
 from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_modules
 from lightning_tp_ckpt._checkpoint.load.whole_tensors import shard_entries
 from lightning_tp_ckpt._deferred.sources import LiveTensor
@@ -187,7 +187,7 @@ def _is_streamed_into(tensor: Tensor) -> bool:
     """Tells whether a transfer may write the tensor's memory. Any other gets its values by its own `copy_`."""
     if tensor.is_meta or isinstance(tensor, DTensor):
         return is_dense_tensor(tensor)
-    return is_bare(tensor) and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    return is_bare(tensor) and is_stored_as_read(tensor)
 
 
 def _tables(modules: Iterable[nn.Module]) -> Iterator[TensorTable]:

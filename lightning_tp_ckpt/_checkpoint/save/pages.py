@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.memory import byte_view, row_major
 from lightning_tp_ckpt._checkpoint.save import computed
 from lightning_tp_ckpt._checkpoint.save.computed import Block, Computed
 from lightning_tp_ckpt._comm.planning import stripes
@@ -20,7 +20,7 @@ from lightning_tp_ckpt._comm.planning.planner import Bucket, BucketPlanner, Job,
 from lightning_tp_ckpt._comm.planning.shard_map import Ranks
 from lightning_tp_ckpt._formats.page_writer import ItemBytes, Page
 from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem
-from lightning_tp_ckpt._sharding.boxes import Box, dot, row_major, span
+from lightning_tp_ckpt._sharding.boxes import Box, dot, span
 
 _LEAST_PAGE = 512
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.memory import allocate, flat_bytes
-from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense, row_major
+from lightning_tp_ckpt._base.memory import allocate, flat_bytes, row_major
+from lightning_tp_ckpt._sharding.boxes import Box, dot, is_dense
 from lightning_tp_ckpt._sharding.layout import Layout, layout_for, local, pieces
 
 

@@ -21,11 +21,11 @@ import torch
 from isal.isal_zlib import crc32
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.memory import row_major
 from lightning_tp_ckpt._deferred.sources import MAX_DIMS, MAX_HEADER_BYTES, MAX_TENSORS, Blob, FileTensor
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.writer import FileLayout, WriteItem
-from lightning_tp_ckpt._sharding.boxes import row_major
 
 _TIES = "lightning_tp_ckpt.ties"
 _OPENING = b'{"__metadata__"  :  {"lightning_tp_ckpt.crc32":"'

@@ -17,11 +17,12 @@ import torch
 from isal.isal_zlib import crc32
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.memory import row_major
 from lightning_tp_ckpt._deferred.sources import Blob, ChunkedTensor, FileTensor, TensorSource, View
 from lightning_tp_ckpt._formats.reader import Reader
 from lightning_tp_ckpt._formats.torch.storages import FileTensors
 from lightning_tp_ckpt._formats.torch.unpickling import unpickle
-from lightning_tp_ckpt._sharding.boxes import Box, Shape, row_major
+from lightning_tp_ckpt._sharding.boxes import Box, Shape
 from lightning_tp_ckpt._storage.files import File
 
 CRC = struct.Struct("<I")

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import in_units, log
+from lightning_tp_ckpt._base.memory import row_major
 from lightning_tp_ckpt._deferred import sources
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, reduce_whole
 from lightning_tp_ckpt._formats.budget import is_affordable
 from lightning_tp_ckpt._formats.writer import ItemFor, WriteItem
-from lightning_tp_ckpt._sharding.boxes import row_major
 from lightning_tp_ckpt._sharding.layout import local
 from lightning_tp_ckpt._sharding.unsharded import is_marked_by_sharding, unsharded_copy
 

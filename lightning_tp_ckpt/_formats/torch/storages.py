@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.memory import is_plain
+from lightning_tp_ckpt._base.memory import is_plain, row_major
 from lightning_tp_ckpt._base.threads import note_progress
 from lightning_tp_ckpt._base.trees import dotted
 from lightning_tp_ckpt._deferred import operators
@@ -18,7 +18,7 @@ from lightning_tp_ckpt._deferred.sources import MAX_DIMS, MAX_TENSORS, Blob, Fil
 from lightning_tp_ckpt._deferred.subclasses import stored_tensors
 from lightning_tp_ckpt._deferred.tensor import DeferredStorage, DeferredTensor
 from lightning_tp_ckpt._formats.reader import Reader
-from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, row_major, span
+from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense, span
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _GENERATOR_BYTES = 2**16  # a uint8 storage up to this size may be a generator's state

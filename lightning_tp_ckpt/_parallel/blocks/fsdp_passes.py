@@ -15,6 +15,7 @@ from isal.isal_zlib import crc32
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from lightning_tp_ckpt._base.memory import gradient_state
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.styles.layers import is_linear
 
@@ -198,10 +199,10 @@ class FsdpPasses:
                 record.accumulate_unsharded_grad_if_needed()
                 record.to_accumulated_grad_if_needed()
         post_backward(*args)
-        self._zeros |= {record: _version_of(record.sharded_param.grad) for record in unused}
+        self._zeros |= {record: gradient_state(record.sharded_param) for record in unused}
 
     def _has_no_gradient(self, record: Any) -> bool:
-        return (grad := record.sharded_param.grad) is None or self._zeros.get(record) == _version_of(grad)
+        return gradient_state(record.sharded_param) in (None, self._zeros.get(record))
 
     def _after_backward(self, finalize: Callable[[], None]) -> None:
         """Takes those zeros away if no replica has used the parameter: an optimizer must skip it."""
@@ -225,10 +226,6 @@ def _is_cast(record: Any, group: Any) -> bool:
         return False
     is_stack = parameter.ndim == 3 and len(parameter) > 1 and not passes_of(group.modules[0])
     return is_stack or all(is_linear(m) or isinstance(m, nn.Conv2d) for m in (info.module, *info.shared_modules))
-
-
-def _version_of(grad: Tensor | None) -> Hashable:
-    return None if grad is None else (id(grad), grad._version)
 
 
 def _outside_inference_mode(function: Callable[[], None]) -> None:

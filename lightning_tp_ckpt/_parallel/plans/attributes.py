@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._base.names import modules_in, prefixed_modules, unwrapped
+from lightning_tp_ckpt._base.memory import version_of
+from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import tensors_of
-
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 class Attributes:
@@ -33,11 +32,11 @@ class Attributes:
 
     def _values(self) -> Iterator[tuple[str, Any, nn.Module]]:
         for prefix, module in self._modules:
-            own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
+            own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
             for name, value in (own | module._buffers).items():
                 for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
                     yield unwrapped(prefix + name) + f"[{number}]" * bool(number), item, module
 
 
 def _version(value: Tensor | float) -> int:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+    return version_of(value) if isinstance(value, Tensor) else 0

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import allow_in_graph
 from torch.nn import functional as F
 
+from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, as_shard, rows_of, shape_of
 from lightning_tp_ckpt._parallel.styles.collectives import Group, all_gather, all_reduce, needs_grad, reduce_scatter
 from lightning_tp_ckpt._parallel.styles.sharing import computing_dtype
@@ -47,7 +48,7 @@ _gathered: dict[int, _Gathered] = {}
 
 
 def _state_of(shard: Tensor, dtype: torch.dtype) -> object:
-    version = shard.is_inference() or shard._version
+    version = version_of(shard)
     return version, needs_grad(shard), dtype, torch._C._current_graph_task_id()
 
 

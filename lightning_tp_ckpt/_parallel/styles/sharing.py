@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import allow_in_graph
 
+from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard
 from lightning_tp_ckpt._parallel.styles.collectives import Group, all_reduce, needs_grad
 
@@ -86,7 +87,7 @@ def _forget(source: object) -> None:
 
 def _state_of(tensor: Tensor, dtype: torch.dtype) -> Hashable:
     memory = tensor.data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) else None
-    return tensor.is_inference() or tensor._version, tensor.requires_grad, memory, dtype
+    return version_of(tensor), tensor.requires_grad, memory, dtype
 
 
 def computing_dtype(inputs: Tensor) -> torch.dtype:

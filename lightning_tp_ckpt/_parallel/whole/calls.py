@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.edits import Writes
@@ -184,7 +185,3 @@ def on_whole_tensors(call: Call) -> object:
 
 def _again(call: Call, wholes: dict[int, Tensor], viewed: Tensor, place: int, whole: Tensor) -> Tensor:
     return tensors_among([call.on(lambda tensor: whole if tensor is viewed else wholes.get(id(tensor), tensor))])[place]
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
-from lightning_tp_ckpt._base.memory import is_parameter, is_plain
+from lightning_tp_ckpt._base.memory import is_parameter, is_plain, version_of
 from lightning_tp_ckpt._deferred.interception import DATA_WAS_USED
-from lightning_tp_ckpt._parallel.whole.calls import version_of
 from lightning_tp_ckpt._sharding.layout import chunk, local
 
 _VERSION = "_tp_ckpt_version"

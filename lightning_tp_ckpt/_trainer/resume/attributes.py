@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.weak import WeakIdRef
 from torchmetrics import Metric
 
+from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.trees import walk
 from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, generator_state
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
@@ -167,7 +168,7 @@ def mark(value: object) -> object:
 
     def by_identity(other: object) -> object:
         if isinstance(other, Tensor):
-            return WeakIdRef(other), other.is_inference() or other._version
+            return WeakIdRef(other), version_of(other)
         return id(other)
 
     return _summary(value, by_identity, 0)

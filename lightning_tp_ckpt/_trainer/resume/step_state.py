@@ -15,7 +15,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from lightning_tp_ckpt._base.errors import format_list
-from lightning_tp_ckpt._base.memory import is_plain
+from lightning_tp_ckpt._base.memory import gradient_state, is_plain
 from lightning_tp_ckpt._base.names import first_names, parameter_names, prefixed_modules, unwrapped
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._comm.control.group import ControlGroup
@@ -186,7 +186,7 @@ class PendingGradients:
         self._stepped.add(id(optimizer))
 
     def before_batch(self) -> None:
-        self._at_batch_start = {parameter: _version_of(parameter.grad) for parameter in self._pending()}
+        self._at_batch_start = {parameter: gradient_state(parameter) for parameter in self._pending()}
         self._stepped.clear()
 
     def _pending(self) -> list[Tensor]:
@@ -205,13 +205,13 @@ class PendingGradients:
         if self._trainer.lightning_module.automatic_optimization:
             return {}
         if from_batch_start:
-            have_changed = any(_version_of(p.grad) != then for p, then in self._at_batch_start.items())
+            have_changed = any(gradient_state(p) != then for p, then in self._at_batch_start.items())
             if control.share(have_changed, any):
                 return None
         parameters = [*self._at_batch_start] if from_batch_start else self._pending()
         if control.share(bool(parameters), any) and (driver := driver_of(waiting := parameters_of(*self._waiting()))):
             driver.complete(waiting)
-            self._at_batch_start = {p: _version_of(p.grad) if from_batch_start else None for p in self._at_batch_start}
+            self._at_batch_start = {p: gradient_state(p) if from_batch_start else None for p in self._at_batch_start}
             parameters = parameters if from_batch_start else self._pending()
         gradients: Any = {parameter: parameter.grad for parameter in parameters} | self._restored
         named = first_names(parameter_names(self._trainer.lightning_module)) if gradients else {}
@@ -223,7 +223,3 @@ class PendingGradients:
             if (parameter := parameters.get(name)) is not None and parameter.shape == whole.shape:
                 self._restored[parameter] = allocate_like(parameter.detach())
                 copy_share(self._restored[parameter], whole if whole.layout == torch.strided else whole.to_dense())
-
-
-def _version_of(gradient: Tensor | None) -> object:
-    return None if gradient is None else (id(gradient), gradient._version)
