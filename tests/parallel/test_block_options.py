@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, saved, tokens, weights
+from support.models.tiny import tiny_model
 from support.ranks import alone, failure, logged, run
 from torch import nn
 
@@ -102,6 +103,17 @@ def test_a_transformers_model_keeps_its_cache_and_generates():
         assert found["recomputed"][2] is None and found["plain"][2] is not None
 
 
+def test_a_model_that_computes_something_else_without_its_cache_keeps_it():
+    def main(_=None):
+        fabric = fabrics.launch(tp_plan="auto", **RECOMPUTE if dist.is_initialized() else {})
+        model, ids = fabric.setup(tiny_model("fsmt").train()), tokens()[0] + 3
+        output = model(ids, decoder_input_ids=ids)[0]
+        fabric.backward(output.square().mean())
+        return output.detach(), fabrics.whole([p.grad for p in model.parameters()])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
 @pytest.mark.traced
 def test_like_blocks_share_one_graph_with_recomputation_and_fsdp():
     def main(_=None):
@@ -131,6 +143,7 @@ def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistake
             fit(plain := Net(dropout=0.3), TP, max_steps=2)
             (flat := Net()).blocks = nn.ModuleList()
             fit(flat, {"tensor_parallel_size": 1} | RECOMPUTE, max_steps=1)
+            fabrics.launch(tp_plan="auto", **counting(graphs)).setup(llama())(tokens()[0], use_cache=True)
         assert_same(weights(compiled), weights(plain))
         assert not graphs
         wrong = TP | {"compile": {"bakend": "eager"}}
@@ -143,6 +156,7 @@ def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistake
 
     lines = run(2, main)[0]
     assert lines.count("blocks.0 and its like are not compiled for training: they apply dropout") == 1
+    assert lines.count("layers.0 and its like are not compiled for training: they are given a cache") == 1
     assert "activation_checkpointing found no repeated blocks" in lines
 
 

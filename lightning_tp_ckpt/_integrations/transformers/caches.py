@@ -12,10 +12,14 @@ from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 
 
 def skip_unasked_caches(root: nn.Module) -> None:
-    """Hooks the models whose blocks are recomputed, which a cache would cost memory, or compiled, which it prevents."""
+    """Hooks the models whose blocks are recomputed, which a cache would cost memory, or compiled, which it prevents.
+
+    It takes only those that support transformers' own checkpointing, which drops the cache too. Another model may
+    compute something else without one: FSMT then masks later tokens.
+    """
     for model in (inner for outer in models_in(root).values() for inner in modules_in(outer) if is_model(inner)):
-        hooked = _without_cache in model._forward_pre_hooks.values()
-        if not hooked and any(map(is_recomputed_or_compiled, modules_in(model))):
+        may_hook = model.supports_gradient_checkpointing and _without_cache not in model._forward_pre_hooks.values()
+        if may_hook and any(map(is_recomputed_or_compiled, modules_in(model))):
             model.register_forward_pre_hook(_without_cache, with_kwargs=True)
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
@@ -32,6 +33,8 @@ _COPIED_ELEMENTS = 2**16  # a larger buffer is mostly a constant table
 _SCALARS = frozenset({bool, int, float, str})
 _DEPTH = 6  # of the containers and objects among a block's arguments
 _GRAPHS = 64  # for one `forward`: kinds of block, with and without gradients, and shapes. torch stops at 8
+_CACHE = "they are given a cache of keys and values. Call the model with use_cache=False"
+_DROPOUT = "they apply dropout to shards, which compiled code would all give one mask. Set those rates to 0"
 
 _Entry = tuple[dict[str, Any], str, Any]  # one of a module's tables, a name in it, and a value
 
@@ -107,19 +110,18 @@ class _Runner:
 
     def _compiles(self, block: nn.Module, args: Arguments, kwargs: Keywords) -> bool:
         """A call with a cache is not compiled, since each layer and each new length would take a graph of its own."""
-        if self._arguments is None or any("Cache" in type(value).__name__ for value in (*args, *kwargs.values())):
+        if self._arguments is None or torch._dynamo.eval_frame._stance.stance == "force_eager":  # as in a plan's check
             return False
-        if torch._dynamo.eval_frame._stance.stance == "force_eager":  # as during the plan's check, which mutes dropout
-            return False
-        if block.training and self._draws_on_shards is None:
+        has_cache = any("Cache" in type(value).__name__ for value in (*args, *kwargs.values()))
+        if not block.training:
+            return not has_cache
+        if self._draws_on_shards is None and not has_cache:
             self._draws_on_shards = self._try_for_draws(block, args, kwargs)
-            if self._draws_on_shards and type(block) not in self._said and dist.get_rank() == 0:
-                self._said.add(type(block))
-                log.warning(
-                    f"{self._path} and its like are not compiled for training: they apply dropout to tensor-parallel "
-                    "shards, which compiled code would all give one mask. Set those rates to 0 to compile them."
-                )
-        return not (block.training and self._draws_on_shards)
+        obstacle = _CACHE if has_cache else _DROPOUT if self._draws_on_shards else None
+        if obstacle and torch.is_grad_enabled() and type(block) not in self._said and dist.get_rank() == 0:
+            self._said.add(type(block))
+            log.warning(f"{self._path} and its like are not compiled for training: {obstacle} to compile them.")
+        return obstacle is None
 
     def _try_for_draws(self, block: nn.Module, args: Arguments, kwargs: Keywords) -> bool:
         """Runs the block once and leaves no trace, so that a resumed run takes the same steps as an unbroken one."""
@@ -233,7 +235,7 @@ def _kept(buffer: Tensor | None, *, is_written: bool = False) -> Tensor | None:
 
 
 def _version_of(buffer: Tensor | None) -> int | None:
-    return None if buffer is None or nn.parameter.is_lazy(buffer) or buffer.is_inference() else buffer._version
+    return None if buffer is None or nn.parameter.is_lazy(buffer) else version_of(buffer)
 
 
 def _restore(generators: tuple[Any, Any], entries: Sequence[_Entry]) -> None:
