@@ -12,6 +12,8 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
+CPU = torch.device("cpu")
+
 _HUGE_PAGE = 2 * 2**20
 _BLOCK, _ALIGN = 16 * _HUGE_PAGE, 64
 _MANY_OBJECTS = 20_000

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.memory import is_wrapper
+from lightning_tp_ckpt._base.memory import CPU, is_wrapper
 from lightning_tp_ckpt._base.trees import Path, freeze, tensors_in, thaw
-from lightning_tp_ckpt._deferred.tensor import CPU, DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, is_dense_tensor
 from lightning_tp_ckpt._sharding.dtensors import shard_whole
 from lightning_tp_ckpt._sharding.layout import local, locate
 

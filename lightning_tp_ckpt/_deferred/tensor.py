@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.memory import allocate, is_wrapper
+from lightning_tp_ckpt._base.memory import CPU, allocate, is_wrapper
 from lightning_tp_ckpt._deferred import operators, sources, views
 from lightning_tp_ckpt._deferred.sources import FileTensor, InMemoryTensor, LiveTensor, PublishedTensor, TensorSource
 from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense
 
-CPU = torch.device("cpu")
 DATA: Any = vars(torch._C.TensorBase)["data"]
 """torch's own `data` attribute."""
 torch_swap_tensors = torch.utils.swap_tensors  # torch's own, also while `intercepting`

@@ -99,8 +99,3 @@ class CommonStrategy:
             return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
         any_yes, any_no = self._dims.world.maximum([bool(decision), not decision])
         return not any_no if all else bool(any_yes)
-
-
-def refuse_storage_options(storage_options: object) -> None:
-    if storage_options is not None:
-        raise ValueError("storage_options is not supported; configure fsspec (fsspec.config.conf) for URLs instead")

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.logs import at_rate, log, progress_bar
-from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._base.memory import CPU, without_collection
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._base.threads import StorageStalled, run_watched
 from lightning_tp_ckpt._checkpoint.save import computed
@@ -23,7 +23,7 @@ from lightning_tp_ckpt._checkpoint.save.pages import PagePlanner, Stripe
 from lightning_tp_ckpt._checkpoint.save.sinks import Sink
 from lightning_tp_ckpt._comm.control.group import ControlGroup, collective_timeout
 from lightning_tp_ckpt._comm.transport.snapshot import Snapshot, SnapshotPool
-from lightning_tp_ckpt._comm.transport.staging import CPU, page_bytes, tune_save, wire_device
+from lightning_tp_ckpt._comm.transport.staging import page_bytes, tune_save, wire_device
 from lightning_tp_ckpt._comm.transport.transfer import Gather
 from lightning_tp_ckpt._formats.page_writer import PageWriter, combine_crcs, needs_two_passes
 from lightning_tp_ckpt._formats.writer import FileLayout, Writer

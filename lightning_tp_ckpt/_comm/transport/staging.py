@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_tp_ckpt._base.memory import ByteBuffer, allocate
-
-CPU = torch.device("cpu")
+from lightning_tp_ckpt._base.memory import CPU, ByteBuffer, allocate
 
 _BUCKET = 8 * 2**20
 _LEAST_BUFFERS, _MOST_BUFFERS = 4, 64

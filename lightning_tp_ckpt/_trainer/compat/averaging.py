@@ -11,11 +11,6 @@ def averagers(trainer: pl.Trainer) -> list[WeightAveraging]:
     return [c for c in callbacks if isinstance(c, WeightAveraging)] if trainer.state.fn == "fit" else []
 
 
-def averaged_model(callback: WeightAveraging) -> nn.Module | None:
-    """Returns torch's `AveragedModel`, once the callback is set up."""
-    return callback._average_model
-
-
 def averaged_module(callback: WeightAveraging | StochasticWeightAveraging) -> nn.Module:
     """Returns the copy of the LightningModule, which the callback's `setup` has made."""
     average = callback._average_model
