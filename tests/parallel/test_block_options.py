@@ -103,11 +103,15 @@ def test_a_transformers_model_keeps_its_cache_and_generates():
         assert found["recomputed"][2] is None and found["plain"][2] is not None
 
 
-def test_a_model_that_computes_something_else_without_its_cache_keeps_it():
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [("fsmt", {"decoder_input_ids": tokens()[0] + 3}), ("llama", {"position_ids": torch.arange(6)[None] % 3})],
+)
+def test_a_call_that_computes_something_else_without_its_cache_keeps_it(family, more):
     def main(_=None):
         fabric = fabrics.launch(tp_plan="auto", **RECOMPUTE if dist.is_initialized() else {})
-        model, ids = fabric.setup(tiny_model("fsmt").train()), tokens()[0] + 3
-        output = model(ids, decoder_input_ids=ids)[0]
+        model = fabric.setup(tiny_model(family).train())
+        output = model(tokens()[0] + 3, **more)[0]
         fabric.backward(output.square().mean())
         return output.detach(), fabrics.whole([p.grad for p in model.parameters()])
 

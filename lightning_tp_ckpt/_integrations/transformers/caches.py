@@ -24,10 +24,14 @@ def skip_unasked_caches(root: nn.Module) -> None:
 
 
 def _without_cache(model: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
-    if not torch.is_grad_enabled() or any(kwargs.get(name) is not None for name in ("use_cache", "past_key_values")):
+    from transformers import Cache
+
+    if not torch.is_grad_enabled() or kwargs.get("use_cache") is not None:
         return None
     names = list(inspect.signature(type(model).forward).parameters)[1:]
-    by_position = dict(zip(names, args, strict=False))
-    if "use_cache" not in names or "use_cache" in by_position or by_position.get("past_key_values") is not None:
+    given = {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
+    if "use_cache" not in names[len(args) :] or any(isinstance(value, Cache) for value in given.values()):
+        return None
+    if "position_ids" in given and "attention_mask" not in given:  # only without a cache do they part packed sequences
         return None
     return args, kwargs | {"use_cache": False}
