@@ -42,12 +42,13 @@ class Tuning(NamedTuple):
     """How many of them it reads or writes at once."""
 
 
-def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool) -> Tuning:
+def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered: bool, readers: int = 1) -> Tuning:
     """Divides the budget of host memory. `distant` is for an object store, `ordered` for reads that cannot overlap.
 
     The host holds a bucket three times at worst: as it was read, as the storage client's copy, and packed for sending.
     A GPU does the packing itself. Buckets stop growing at a size that suits the storage, so a larger budget buys more
-    of them, and with them more reads in flight: from a disk, up to one for each core, or four.
+    of them, and with them more reads in flight: from a disk, up to one for each core, or four, which are divided
+    among the host's `readers`.
     """
     on_gpu = device.type == "cuda"
     copies = 2 if on_gpu and not distant else 3
@@ -55,7 +56,8 @@ def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered
     if on_gpu:  # torch rounds pinned memory up to a power of two
         bucket_bytes = 2 ** bucket_bytes.bit_length() // 2
     buffers = max(_LEAST_BUFFERS, min(_MOST_BUFFERS, (buffer_bytes // _BUCKET - 1) // copies))
-    threads = 1 if ordered else buffers - 2 if distant else min(buffers - 2, max(_LEAST_THREADS, _cores()))
+    from_disk = max(2, max(_LEAST_THREADS, _cores()) // readers)
+    threads = 1 if ordered else buffers - 2 if distant else min(buffers - 2, from_disk)
     return Tuning(bucket_bytes, min(buffers, threads + 4), threads)
 
 
