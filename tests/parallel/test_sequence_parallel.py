@@ -221,6 +221,26 @@ def test_compiled_blocks_take_any_length_and_keep_no_gathered_input(variant):
     assert variant == "experts" or 7 * 64 * 4 not in sizes
 
 
+@pytest.mark.traced
+@pytest.mark.parametrize("use", ["hooked", "kernel"])
+def test_a_compiled_blocks_output_may_get_its_gradient_from_code_that_gathers_it(use):
+    class Flip(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: x.flip(1))
+
+    class Pooling(Net):
+        def forward(self, tokens):
+            x = self.blocks[0](self.embed(tokens))
+            if use == "kernel":
+                return self.head(Flip.apply(x))
+            x.register_hook(lambda grad: None)  # as FSDP2 does
+            return self.head(x.cumsum(1))
+
+    def prepare(model):
+        model.blocks[0].compile(backend="aot_eager", fullgraph=True)
+
+    run(2, lambda _: bool(as_unsharded(Pooling(), PLAN, lambda model: model(tokens()[0]), prepare=prepare)))
+
+
 @pytest.mark.slow
 @pytest.mark.traced
 def test_like_blocks_share_one_graph_with_adapters_and_recomputation_inside_it():

@@ -84,7 +84,7 @@ class TokenShard(Tensor):
             if rule is not None and (result := rule(func, args, kwargs)) is not NotImplemented:
                 return result
             result = func(*args, **kwargs)
-            if isinstance(result, Tensor | tuple | list) and type(result) is not torch.Size and torch.is_grad_enabled():
+            if isinstance(result, Tensor | tuple | list) and type(result) is not torch.Size:
                 _expect_plain_gradients((args, kwargs), result)
             return result
 
@@ -119,6 +119,8 @@ class TokenShard(Tensor):
 
     def data_ptr(self) -> int:
         """Returns the address of all tokens, for a kernel of the user's."""
+        with DisableTorchFunctionSubclass():
+            _expect_plain_gradients(self, None)
         return self._gathered(keep=True).data_ptr()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
@@ -182,12 +184,16 @@ def _without_gathering(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _expect_plain_gradients(operands: object, result: object) -> None:
-    """A function that has gathered gives a plain gradient, and a compiled graph wants a shard for a shard."""
-    if not any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(result)):
+    """A function that has gathered gives a plain gradient, and a compiled graph wants a shard for a shard.
+
+    Outside a graph the result need have no gradient itself: it may be a step of the user's `autograd.Function`.
+    """
+    is_traced = torch.compiler.is_compiling()
+    if is_traced and not any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(result)):
         return
     for shard in tree_leaves(operands):
-        is_compiled = isinstance(shard, TokenShard) and (shard.values_.is_compiled or torch.compiler.is_compiling())
-        if is_compiled and shard.requires_grad and shard is not result and not shard._backward_hooks:
+        is_compiled = isinstance(shard, TokenShard) and (is_traced or shard.values_.is_compiled)
+        if is_compiled and shard.requires_grad and shard is not result:
             shard.register_hook(_cutting(shard.values_.group))
 
 
