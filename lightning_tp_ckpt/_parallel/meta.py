@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._base.memory import flat_bytes
 from lightning_tp_ckpt._base.names import named_tensors
 from lightning_tp_ckpt._parallel.adapters import SHARDING_ADAPTERS
-from lightning_tp_ckpt._parallel.whole.tensor import as_dtensors
+from lightning_tp_ckpt._parallel.whole.moves import THREAD
+from lightning_tp_ckpt._parallel.whole.tensor import mark
 from lightning_tp_ckpt._sharding.boxes import Box
 from lightning_tp_ckpt._sharding.draws import track_dtensors
 from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local, locate, pieces
@@ -78,27 +79,15 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = (), lenient: bool = False) -> None:
     """Gives values to the tensors that `materialize` left blank, by the modules' own initialisers.
 
-    `seed` is the same on all ranks. A slice's random numbers follow from it and from the slice's position, so
-    replicas agree and shards differ, with no communication. With `lenient`, a tensor that nothing fills stays blank,
-    for a later load.
+    `seed` is the same on all ranks. With `lenient`, a tensor that nothing fills stays blank, for a later load.
     """
     if not (blank := vars(model).get(_BLANK)):
         return
     skipped = set(map(id, about_to_load))
     tensors = {n: t for n, t in named_tensors(model).items() if n in blank and id(t) not in skipped}
-    groups: dict[Hashable, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
-        axes = tuple(not placement.is_replicate() for placement in getattr(tensor, "placements", ()))
-        groups.setdefault((getattr(tensor, "device_mesh", None), axes), {})[name] = tensor
-        _mark_unset(tensor)
-    for group in groups.values():
-        name, tensor = next(iter(group.items()))
-        positions = place[1] if (place := locate(tensor)) else ()
-        tracking = track_dtensors(tensor.device_mesh) if isinstance(tensor, DTensor) else contextlib.nullcontext()
-        with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []), torch.no_grad(), tracking:
-            torch.manual_seed(zlib.crc32(repr((seed, name, positions)).encode()))
-            with as_dtensors(group.values()):  # each rank draws its own slice alone
-                _run_initialisers(model, group, seed)
+    if tensors:
+        with _as_on_one_device(tensors, seed):
+            _run_initialisers(model, tensors, seed)
     blank -= {name for name, tensor in named_tensors(model).items() if name in tensors and not _is_unset(tensor)}
     if not lenient and (unset := [name for name in tensors if name in blank]):
         raise no_values(unset)
@@ -158,7 +147,30 @@ def reset_method(module: nn.Module) -> Callable[[], object] | None:
     return next((getattr(module, name) for name in names), None)
 
 
+@contextlib.contextmanager
+def _as_on_one_device(tensors: dict[str, Tensor], seed: int) -> Iterator[None]:
+    """Has all ranks draw the same numbers, and makes sharded tensors act as whole ones, whoever has sharded them.
+
+    Only a random fill runs on each slice alone, so that the usual initialisers need no communication.
+    """
+    sharded = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng({tensor.device for tensor in tensors.values() if tensor.is_cuda}))
+        stack.enter_context(torch.no_grad())
+        for mesh in {tensor.device_mesh for tensor in sharded.values()}:
+            stack.enter_context(track_dtensors(mesh))
+        for name, tensor in sharded.items():
+            stack.callback(setattr, tensor, "__class__", type(tensor))
+            mark(tensor, name)
+        stack.callback(setattr, THREAD, "draws_slices", False)
+        THREAD.draws_slices = True
+        torch.manual_seed(zlib.crc32(repr((seed, next(iter(tensors)))).encode()))  # each pipeline stage has its own
+        yield
+
+
 def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor], seed: int) -> None:
+    for tensor in tensors.values():
+        _mark_unset(tensor)
     concerned = {".".join(name.split(".")[:n]) for name in tensors for n in range(name.count(".") + 1)}
 
     def visit(path: str, lineage: list[nn.Module]) -> None:
@@ -198,7 +210,7 @@ def showing_only(model: nn.Module, tensors: Iterable[Tensor]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _padding_rows_apart(model: nn.Module) -> Iterator[None]:
-    """Zeroes the padding rows of sharded embeddings itself. An initialiser would zero a gathered copy."""
+    """Zeroes the padding rows of sharded embeddings itself. An initialiser would gather the whole table for it."""
     rows = {
         module: module.padding_idx
         for module in model.modules()

@@ -35,10 +35,12 @@ class _Thread(threading.local):
     Attributes:
         in_step: An optimizer's own code, whose plain tensors are equal on all ranks, and which wants plain results.
         meets: Code that some ranks may skip.
+        draws_slices: Initialisers, whose random fills need not give one device's very numbers.
     """
 
     in_step = False
     meets = True
+    draws_slices = False
 
 
 THREAD = _Thread()

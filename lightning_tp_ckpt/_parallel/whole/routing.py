@@ -20,6 +20,7 @@ from lightning_tp_ckpt._parallel.whole.calls import Call, name_of, needs_root, o
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, THREAD, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.rules import rule_for
 from lightning_tp_ckpt._sharding import layout
+from lightning_tp_ckpt._sharding.draws import own_stream
 
 # The functions that read no values, beside most attributes and those whose names ask a question.
 _DESCRIBE = (
@@ -29,6 +30,7 @@ _DESCRIBE = (
     *("share_memory", "dir", "setstate"),
 )
 _ASK_ABOUT_VALUES = ("is_nonzero", "_is_all_true", "_is_any_true")
+_RANDOM_FILLS = ("normal", "uniform", "kaiming_uniform")
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 _CHANGE_SHAPE = ("t", "transpose", "squeeze", "unsqueeze", "swapaxes", "swapdims")
 
@@ -125,9 +127,19 @@ def run(call: Call) -> Any:
         root: Any = view.root if (view := getattr(target, "view_of", None)) else target
         if root.requires_grad and root.is_leaf:
             raise RuntimeError(f"{root.whole_name} is a leaf that requires grad; change it under torch.no_grad()")
-    rule = rule_for(call.name)
+    rule = _draw_slice if THREAD.draws_slices and call.name in _RANDOM_FILLS else rule_for(call.name)
     result = rule(call) if rule and all(_is_ready(tensor, call) for tensor in call.tensors) else NotImplemented
     return on_whole_tensors(call) if result is NotImplemented else result
+
+
+def _draw_slice(call: Call) -> Any:
+    """Fills this rank's slice with numbers that follow from its position, so replicas agree and shards differ."""
+    if len(call.tensors) > 1 or not call.written or not (place := layout.locate(target := call.written[0])):
+        return NotImplemented
+    with own_stream(list(place[1]), target.device):
+        result = run_as_dtensors(call)
+    moves.note_write(cast(DTensor, target), layout.local(target))
+    return result
 
 
 def _is_for_dtensors(call: Call) -> bool:

@@ -27,7 +27,7 @@ Rule = Callable[[Call], Any]
 # Elementwise, although torch has no operator of that name with the tag for it.
 _ELEMENTWISE = (
     *("to", "type", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda", "pin_memory"),
-    *("copy", "fill", "zero", "zeros_like", "ones_like", "empty_like", "full_like"),
+    *("copy", "fill", "zero", "constant", "zeros_like", "ones_like", "empty_like", "full_like"),
     *("truediv", "floordiv", "mod", "and", "or", "xor", "invert", "isclose"),
 )
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel")
