@@ -3,6 +3,7 @@
 import contextlib
 
 import lightning as L
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -102,6 +103,35 @@ def test_it_equals_one_device_whatever_the_model_calls_and_uses():
         ours, theirs = saved(f"{name}.ckpt"), saved("one.ckpt")
         assert_same(dict(ours["state_dict"]), dict(theirs["state_dict"]), 2e-5)
         assert_same(ours["optimizer_states"][0]["state"], theirs["optimizer_states"][0]["state"], 2e-5)
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_a_layer_inside_a_block_may_be_called_from_outside_it(has_adapters):
+    class Probing(Net):
+        def __init__(self):
+            super().__init__()
+            if has_adapters:
+                peft.inject_adapter_in_model(
+                    peft.LoraConfig(target_modules=["up", "down"], init_lora_weights=False), self
+                )
+
+        def forward(self, tokens):
+            x = self.blocks[0](self.embed(tokens))
+            for block in self.blocks:  # the second is never called itself
+                x = x + block.down(torch.tanh(block.up(block.norm(x))))
+            return self.head(x)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.5)
+
+    def main(_):
+        for name, options in (("plain", {}), ("all", EVERYTHING)):
+            fit(Probing(), WITH_TP | options, save=f"{name}.ckpt", max_steps=3)
+
+    run(4, main)
+    alone(lambda: fit(Probing(), save="one.ckpt", max_steps=3))
+    for name in ("plain", "all"):
+        assert_same(dict(saved(f"{name}.ckpt")["state_dict"]), dict(saved("one.ckpt")["state_dict"]), 2e-5)
 
 
 def test_nothing_passes_between_groups_while_gradients_accumulate_and_gathers_follow_the_precision():

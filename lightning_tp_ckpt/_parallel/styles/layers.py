@@ -16,7 +16,14 @@ from lightning_tp_ckpt._parallel.choices import Heads
 from lightning_tp_ckpt._parallel.sequence.linear import on_all_tokens, on_own_tokens
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard
 from lightning_tp_ckpt._parallel.styles import sharing
-from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords, LocalStyle, Split, owner_of
+from lightning_tp_ckpt._parallel.styles.local_style import (
+    Arguments,
+    Keywords,
+    LocalStyle,
+    Split,
+    is_tensor_parallel,
+    owner_of,
+)
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -69,11 +76,11 @@ class LayerStyle(LocalStyle):
 
     def _operand(self, layer: nn.Module, name: str) -> Any:
         """Returns this rank's part of a plain layer's weight or bias, also if that is computed."""
-        if isinstance(parameter := layer._parameters.get(name), DTensor):
+        if is_tensor_parallel(parameter := layer._parameters.get(name)):
             return parameter.to_local()
         if (whole := getattr(layer, name)) is None:
             return None
-        return self._part_of(whole.full_tensor() if isinstance(whole, DTensor) else whole, self._cuts[name])
+        return self._part_of(whole.full_tensor() if is_tensor_parallel(whole) else whole, self._cuts[name])
 
 
 class Columns(LayerStyle):

@@ -3,7 +3,7 @@
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from lightning_tp_ckpt._base.names import named_parameters
 from lightning_tp_ckpt._parallel.sequence.linear import scatter_sum
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 from lightning_tp_ckpt._parallel.styles import collectives, sharing
-from lightning_tp_ckpt._parallel.whole.moves import gathered
+from lightning_tp_ckpt._parallel.whole.moves import data_axes, gathered
 from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, wrap
 
 Arguments = tuple[Any, ...]
@@ -143,7 +143,7 @@ class LocalStyle(ParallelStyle):
     def _run_whole(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
         for path, (dim, ratio) in self.splits.items():
             owner, name = owner_of(module, path)
-            if isinstance(parameter := owner._parameters.get(name), DTensor):
+            if is_tensor_parallel(parameter := owner._parameters.get(name)):
                 own = parameter.to_local()
                 self.swap(owner, name, own if dim is None else self.gather(own, parameter.shape[dim], dim, ratio))
         return self._forward(module, args, kwargs)
@@ -167,10 +167,10 @@ class LocalStyle(ParallelStyle):
                 f"{type(module).__name__}.{path} was parametrised or pruned after it was sharded. Do that before, or "
                 "leave the module out of the plan."
             )
-        return parameter.to_local() if isinstance(parameter, DTensor) else self._part_of(parameter, self.splits[path])
+        return parameter.to_local() if is_tensor_parallel(parameter) else self._part_of(parameter, self.splits[path])
 
     def _part_of(self, tensor: Tensor, split: Split) -> Tensor:
-        return tensor if split.dim is None else self.cut(tensor, split.dim, split.ratio)
+        return gathered(tensor) if split.dim is None else self.cut(gathered(tensor), split.dim, split.ratio)
 
     def swap(self, owner: object, name: str, value: object) -> None:
         """Replaces a parameter, a buffer or another attribute until this call of `forward` ends."""
@@ -207,9 +207,11 @@ class LocalStyle(ParallelStyle):
 
     def fan_out(self, tensor: Tensor) -> Tensor:
         """Passes on a replicated tensor that each rank uses for its own part, and sums its gradient over the ranks."""
-        if isinstance(tensor, DTensor):
+        if is_tensor_parallel(tensor):
             return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        return whole(tensor, True) if isinstance(tensor, TokenShard) else collectives.fan_out(tensor, self.group)
+        if isinstance(tensor, TokenShard):
+            return whole(tensor, True)
+        return collectives.fan_out(gathered(tensor), self.group)
 
     def _fan_out_parameters(self, module: nn.Module, inputs: Tensor | None = None, *, follows: bool = False) -> Any:
         """Fans out every parameter under `module` that this style has not sharded, and returns `inputs` fanned out.
@@ -266,6 +268,14 @@ class LocalStyle(ParallelStyle):
 
     def cut(self, tensor: Tensor, dim: int = -1, ratio: tuple[int, ...] = ()) -> Tensor:
         return collectives.cut(tensor, self.group, dim, ratio)
+
+
+def is_tensor_parallel(tensor: object) -> TypeGuard[DTensor]:
+    """Tells a DTensor that only the plan has cut from one that FSDP2 has cut too.
+
+    A layer has one of those when it is called from outside its block, and must gather it.
+    """
+    return isinstance(tensor, DTensor) and (torch.compiler.is_compiling() or not data_axes(tensor.device_mesh))
 
 
 def _styled(kind: type[nn.Module]) -> Callable[..., Any]:
