@@ -79,14 +79,15 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 def initialize(model: nn.Module, seed: int, about_to_load: Iterable[Tensor] = (), lenient: bool = False) -> None:
     """Gives values to the tensors that `materialize` left blank, by the modules' own initialisers.
 
-    `seed` is the same on all ranks. With `lenient`, a tensor that nothing fills stays blank, for a later load.
+    `seed` is the same on all ranks, and a module's random numbers follow from it and from the module's name. With
+    `lenient`, a tensor that nothing fills stays blank, for a later load.
     """
     if not (blank := vars(model).get(_BLANK)):
         return
     skipped = set(map(id, about_to_load))
     tensors = {n: t for n, t in named_tensors(model).items() if n in blank and id(t) not in skipped}
     if tensors:
-        with _as_on_one_device(tensors, seed):
+        with _as_on_one_device(tensors):
             _run_initialisers(model, tensors, seed)
     blank -= {name for name, tensor in named_tensors(model).items() if name in tensors and not _is_unset(tensor)}
     if not lenient and (unset := [name for name in tensors if name in blank]):
@@ -148,8 +149,8 @@ def reset_method(module: nn.Module) -> Callable[[], object] | None:
 
 
 @contextlib.contextmanager
-def _as_on_one_device(tensors: dict[str, Tensor], seed: int) -> Iterator[None]:
-    """Has all ranks draw the same numbers, and makes sharded tensors act as whole ones, whoever has sharded them.
+def _as_on_one_device(tensors: dict[str, Tensor]) -> Iterator[None]:
+    """Makes sharded tensors act as whole ones, whoever has sharded them, and puts the generators back afterwards.
 
     Only a random fill runs on each slice alone, so that the usual initialisers need no communication.
     """
@@ -164,7 +165,6 @@ def _as_on_one_device(tensors: dict[str, Tensor], seed: int) -> Iterator[None]:
             mark(tensor, name)
         stack.callback(setattr, THREAD, "draws_slices", False)
         THREAD.draws_slices = True
-        torch.manual_seed(zlib.crc32(repr((seed, next(iter(tensors)))).encode()))  # each pipeline stage has its own
         yield
 
 
@@ -177,6 +177,7 @@ def _run_initialisers(model: nn.Module, tensors: dict[str, Tensor], seed: int) -
         for name, child in lineage[-1].named_children():
             if (inner := f"{path}.{name}".lstrip(".")) in concerned:
                 visit(inner, [*lineage, child])
+        torch.manual_seed(zlib.crc32(repr((seed, path)).encode()))  # whatever else this rank holds
         is_done = any(adapter.initialise(lineage, (seed, path)) for adapter in SHARDING_ADAPTERS)
         if not is_done and (reset := reset_method(lineage[-1])) is not None:
             reset()

@@ -7,6 +7,7 @@ from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, weights, world_mesh
 from support.ranks import run
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from lightning_tp_ckpt import apply_tp_plan, load_checkpoint
@@ -73,6 +74,17 @@ def test_so_it_does_in_a_load_into_a_model_that_torch_has_sharded():
 
     torch.save({"saved": torch.ones(1)}, "other.pt")
     assert_initialised(run(2, main)[0])
+
+
+def test_a_weight_on_some_ranks_alone_leaves_the_others_equal_on_all():
+    def main(_):
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, device="meta") for _ in range(2)))
+        parallelize_module(model[0], DeviceMesh("cpu", [0, 1]), ColwiseParallel())
+        meta.materialize(model, torch.device("cpu"))
+        meta.initialize(model, seed=0)
+        return model[1].weight.detach()
+
+    assert_same(found := run(3, main), found[:1] * 3)
 
 
 def test_torchs_own_layers_are_initialised_slice_by_slice():

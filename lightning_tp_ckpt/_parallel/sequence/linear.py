@@ -48,8 +48,7 @@ _gathered: dict[int, _Gathered] = {}
 
 
 def _state_of(shard: Tensor, dtype: torch.dtype) -> object:
-    version = version_of(shard)
-    return version, needs_grad(shard), dtype, torch._C._current_graph_task_id()
+    return version_of(shard), needs_grad(shard), dtype, torch._C._current_graph_task_id()
 
 
 class _Product(torch.autograd.Function):

@@ -134,9 +134,10 @@ def run(call: Call) -> Any:
 
 def _draw_slice(call: Call) -> Any:
     """Fills this rank's slice with numbers that follow from its position, so replicas agree and shards differ."""
-    if len(call.tensors) > 1 or not call.written or not (place := layout.locate(target := call.written[0])):
+    if len(call.tensors) > 1 or not call.written:
         return NotImplemented
-    with own_stream(list(place[1]), target.device):
+    place = layout.locate(target := call.written[0])  # a rank outside its mesh has none, and still moves its generator
+    with own_stream(list(place[1]) if place else [], target.device):
         result = run_as_dtensors(call)
     moves.note_write(cast(DTensor, target), layout.local(target))
     return result
