@@ -199,13 +199,12 @@ class Filler:
     ) -> Scatter | SharedScatter:
         """Chooses how the slices travel: from several readers, through shared memory, or from one reader."""
         control, (jobs, dtypes, shares, _) = self._control, work
-        all_read = len(readers) > 1 or len(members) == 1
         tuning = tune_load(
             self._options.buffer_bytes,
             distant=facts.distant,
             device=device,
             ordered=facts.ordered,
-            readers=control.hosts.count(control.hosts[control.rank]) if all_read else 1,
+            readers=control.hosts.count(control.hosts[control.rank]) if len(members) == 1 else 1,
         )
 
         def read(requests: list[tuple[int, Box, Tensor]]) -> None:

@@ -48,7 +48,7 @@ def tune_load(buffer_bytes: int, *, distant: bool, device: torch.device, ordered
     The host holds a bucket three times at worst: as it was read, as the storage client's copy, and packed for sending.
     A GPU does the packing itself. Buckets stop growing at a size that suits the storage, so a larger budget buys more
     of them, and with them more reads in flight: from a disk, up to one for each core, or four, which are divided
-    among the host's `readers`.
+    among the host's `readers` if each reads for itself alone.
     """
     on_gpu = device.type == "cuda"
     copies = 2 if on_gpu and not distant else 3
