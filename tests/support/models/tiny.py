@@ -117,7 +117,7 @@ _SERIES = {"prediction_length": 4, "context_length": 8, "lags_sequence": [1], "n
 _SETTINGS |= dict.fromkeys(("autoformer", "informer", "time_series_transformer"), _SERIES)
 _SETTINGS |= {family: {"window_size": 2} for family in ("swin", "donut-swin", "maskformer-swin")}
 _SETTINGS |= {family: {"adapter_config": {"vision_feature_layer": [1, 0]}} for family in ("molmo2", "molmo3")}
-# With a cache they would accept a mask of the wrong length, on which transformers' own checkpointing fails too.
+# With a cache they would accept a mask of the wrong length, which they refuse once recomputation drops the cache.
 _SETTINGS |= {family: {"use_cache": False} for family in ("speecht5", "voxtral_realtime_encoder")}
 _SETTINGS |= {"voxtral_realtime": {"audio_config": {"use_cache": False}}}
 _SETTINGS |= {
