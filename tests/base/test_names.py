@@ -9,7 +9,8 @@ from lightning_tp_ckpt._base import names
 def test_the_walks_agree_with_torch_on_ties_gaps_and_scripted_modules():
     shared = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2))
     model = nn.ModuleDict({"a": shared, "gone": None, "b": nn.Sequential(nn.Linear(2, 2), shared)})
-    model["scripted"] = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        model["scripted"] = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
     model["b"][0].weight = shared[0].weight
     model.own = nn.Parameter(torch.ones(1))
 
