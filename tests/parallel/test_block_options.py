@@ -93,21 +93,50 @@ def test_a_transformers_model_keeps_its_cache_and_generates():
             assert rest.past_key_values.get_seq_length() == 6
             model.mark_forward_method("generate")
             text = model.generate(batch, max_new_tokens=3, do_sample=False, pad_token_id=0)
-            found[name] = (fabrics.whole([p.grad for p in model.parameters()]), text), size, output.past_key_values
+            found[name] = (fabrics.whole([p.grad for p in model.parameters()]), text), size
         return found
 
     expected = alone(main)["plain"][0]
     for found in run(2, main):
         assert_same(found["recomputed"][0], expected, 1e-5)
         assert found["recomputed"][1] < found["plain"][1] / 3
-        assert found["recomputed"][2] is None and found["plain"][2] is not None
+
+
+@pytest.mark.traced
+@pytest.mark.parametrize("compiled", ["nothing", "the blocks", "the model"])
+def test_a_cache_that_was_not_asked_for_keeps_its_place_and_cannot_be_used(compiled):
+    def main(_=None):
+        graphs, batch = [], tokens()[0]
+        fabric = fabrics.launch(tp_plan="auto", **counting(graphs) if compiled == "the blocks" else RECOMPUTE)
+        model = fabric.setup(llama())
+        model(batch)  # checks the plan
+        if compiled == "the model":
+            model = torch.compile(model.module, **counting(graphs)["compile"])
+        logits, cache = model(batch, return_dict=False)
+        if dist.is_initialized():
+            assert len(graphs) == (compiled != "nothing")
+            for use in (
+                cache.get_seq_length,
+                lambda: list(cache),
+                lambda: fabric.setup(llama())(batch, None, None, cache),
+            ):
+                assert "only if it passes use_cache=True" in failure(use, kind=AttributeError)
+        return logits.detach(), type(cache).__name__
+
+    (logits, kind), (expected, expected_kind) = run(2, main)[0], alone(main)
+    assert_same(logits, expected, 1e-5)
+    assert kind == expected_kind
 
 
 @pytest.mark.parametrize(
     ("family", "more"),
-    [("fsmt", {"decoder_input_ids": tokens()[0] + 3}), ("llama", {"position_ids": torch.arange(6)[None] % 3})],
+    [
+        ("fsmt", {"decoder_input_ids": tokens()[0] + 3}),
+        ("diffusion_gemma", {"decoder_input_ids": tokens()[0] + 3}),
+        ("llama", {"position_ids": torch.arange(6)[None] % 3}),
+    ],
 )
-def test_a_call_that_computes_something_else_without_its_cache_keeps_it(family, more):
+def test_a_call_that_computes_something_else_with_use_cache_off_is_unchanged(family, more):
     def main(_=None):
         fabric = fabrics.launch(tp_plan="auto", **RECOMPUTE if dist.is_initialized() else {})
         model = fabric.setup(tiny_model(family).train())

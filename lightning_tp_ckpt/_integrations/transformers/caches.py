@@ -1,37 +1,77 @@
-"""Keeps transformers' models from filling a cache of keys and values that a training step has not asked for."""
+"""Keeps the blocks of transformers' models from filling a cache of keys and values that a training step never reads.
 
-import inspect
+Such a cache costs recomputed blocks their saving of memory, and keeps compiled ones from sharing a graph. The model's
+own code still runs as on one device: with `use_cache=False` some models mask differently, and all return other tuples.
+"""
+
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._integrations.transformers.models import is_model, models_in
-from lightning_tp_ckpt._parallel.blocks.running import is_recomputed_or_compiled
+from lightning_tp_ckpt._parallel.blocks.running import is_cache, is_recomputed_or_compiled
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
+
+_SKIPPER = "_tp_ckpt_cache_skipper"
 
 
 def skip_unasked_caches(root: nn.Module) -> None:
-    """Hooks the models whose blocks are recomputed, which a cache would cost memory, or compiled, which it prevents.
+    """Hooks the models that support transformers' own checkpointing, unless a layer says that it reads the cache."""
+    for outer in models_in(root).values():
+        modules = modules_in(outer)
+        reads_cache = any(getattr(module, "_can_checkpoint_with_cache", False) for module in modules)
+        if reads_cache or not any(map(is_recomputed_or_compiled, modules)):
+            continue
+        skipper = vars(outer).setdefault(_SKIPPER, _Skipper())
+        for model in (inner for inner in modules if is_model(inner) and inner.supports_gradient_checkpointing):
+            blocks = [module for module in modules_in(model) if is_recomputed_or_compiled(module)]
+            for block in (block for block in blocks if skipper.skip not in block._forward_pre_hooks.values()):
+                block.register_forward_pre_hook(skipper.skip, with_kwargs=True)
+            if blocks and skipper.enter not in model._forward_pre_hooks.values():
+                model.register_forward_pre_hook(skipper.enter, with_kwargs=True)
+                model.register_forward_hook(skipper.leave, always_call=True)
 
-    It takes only those that support transformers' own checkpointing, which drops the cache too. Another model may
-    compute something else without one: FSMT then masks later tokens.
-    """
-    for model in (inner for outer in models_in(root).values() for inner in modules_in(outer) if is_model(inner)):
-        may_hook = model.supports_gradient_checkpointing and _without_cache not in model._forward_pre_hooks.values()
-        if may_hook and any(map(is_recomputed_or_compiled, modules_in(model))):
-            model.register_forward_pre_hook(_without_cache, with_kwargs=True)
+
+class _Skipper:
+    """The hooks of one model, and of the models and blocks in it. The outermost call decides for them all."""
+
+    def __init__(self) -> None:
+        self._depth, self._is_asked = 0, False
+        self._skipped: list[object] = []
+
+    def enter(self, _: nn.Module, args: Arguments, kwargs: Keywords) -> None:
+        if not self._depth:
+            self._is_asked = bool(kwargs.get("use_cache")) or any(map(is_cache, (*args, *kwargs.values())))
+        self._depth += 1
+
+    def skip(self, _: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
+        if not self._depth or self._is_asked or not torch.is_grad_enabled():
+            return None
+        self._skipped += filter(is_cache, (*args, *kwargs.values()))
+        return tuple(map(_unless_cache, args)), {name: _unless_cache(value) for name, value in kwargs.items()}
+
+    def leave(self, *_: object) -> None:
+        """Makes any later use of a skipped cache an error: a call that went on from an empty one would be wrong."""
+        self._depth = max(self._depth - 1, 0)
+        while self._skipped:
+            cache = self._skipped.pop()
+            for name in list(vars(cache)):
+                setattr(cache, name, _Unfilled())
 
 
-def _without_cache(model: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
-    from transformers import Cache
+def _unless_cache(value: Any) -> Any:
+    return None if is_cache(value) else value
 
-    if not torch.is_grad_enabled() or kwargs.get("use_cache") is not None:
-        return None
-    names = list(inspect.signature(type(model).forward).parameters)[1:]
-    given = {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
-    if "use_cache" not in names[len(args) :] or any(isinstance(value, Cache) for value in given.values()):
-        return None
-    if "position_ids" in given and "attention_mask" not in given:  # only without a cache do they part packed sequences
-        return None
-    return args, kwargs | {"use_cache": False}
+
+class _Unfilled:
+    """Takes the place of all that a skipped cache holds."""
+
+    def __getattr__(self, *_: object) -> NoReturn:
+        raise AttributeError(
+            "this cache was not filled: under activation_checkpointing or compile, a call with gradients fills one "
+            "only if it passes use_cache=True"
+        )
+
+    __len__ = __iter__ = __getitem__ = __getattr__

@@ -67,6 +67,11 @@ def is_recomputed_or_compiled(module: nn.Module) -> bool:
     return _RUNNER in vars(module)
 
 
+def is_cache(value: object) -> bool:
+    """Whether an argument is a cache of keys and values. Their classes have nothing in common but the word."""
+    return "Cache" in type(value).__name__
+
+
 class _Runner:
     """Runs one block.
 
@@ -112,7 +117,7 @@ class _Runner:
         """A call with a cache is not compiled, since each layer and each new length would take a graph of its own."""
         if self._arguments is None or torch._dynamo.eval_frame._stance.stance == "force_eager":  # as in a plan's check
             return False
-        has_cache = any("Cache" in type(value).__name__ for value in (*args, *kwargs.values()))
+        has_cache = any(map(is_cache, (*args, *kwargs.values())))
         if not block.training:
             return not has_cache
         if self._draws_on_shards is None and not has_cache:
