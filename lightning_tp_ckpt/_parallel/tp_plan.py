@@ -193,7 +193,7 @@ def _members(module: nn.Module, path: str) -> Iterator[_Member]:
         if not isinstance(member, nn.Module):
             if member is not None or name in base._modules:
                 yield inner, module, member
-        elif copies := copies_in(member):
+        elif copies := set(copies_in(member)):
             for suffix, copy in ((suffix, copy) for suffix, copy in member.named_modules() if copy in copies):
                 yield f"{inner}.{suffix}", module, copy
                 yield from _members(copy, f"{inner}.{suffix}")

@@ -7,10 +7,11 @@ import torch
 from support.jobs.auto import trains_alike
 from support.models import own
 from support.models.own import WIDTH, Decoder
-from support.models.plain import world_mesh
-from support.ranks import failure, logged, run
+from support.models.plain import Net, assert_same, fit, weights, world_mesh
+from support.ranks import alone, failure, logged, run
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel
+from torchmetrics import MeanMetric
 
 from lightning_tp_ckpt import apply_tp_plan
 
@@ -104,6 +105,23 @@ def test_what_a_block_keeps_counts_and_so_do_its_functions():
         return failure(call, apply_tp_plan(cases[0](), world_mesh(), plan), kind=ValueError)
 
     assert "what it keeps in 0.kept differs" in run(2, main)[0]
+
+
+def test_a_metric_is_no_layer_although_it_compares_equal_to_all():
+    class Measured(Net):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.blocks[0].mean = MeanMetric(), MeanMetric()
+
+        def training_step(self, batch, _):
+            self.mean.update(loss := self.loss(batch))
+            return loss
+
+    def main(_=None):
+        fit(model := Measured(), {"tp_plan": "auto"}, max_steps=2)
+        return weights(model), model.mean.compute()
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
 def test_a_dict_mixes_auto_with_styles():

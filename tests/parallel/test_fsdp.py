@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import WeightAveraging
 from support import fabrics
 from support.devices import host_syncs
-from support.models.plain import PLAN, VOCAB, WIDTH, Net, Validating, assert_same, fit, saved, tokens, trainer
+from support.models.plain import PLAN, VOCAB, WIDTH, Net, Validating, assert_same, fit, saved, tokens, trainer, weights
 from support.models.staged import STAGED, Staged, Whole
 from support.ranks import alone, failure, logged, run
 from torch import nn
@@ -161,21 +161,21 @@ def test_nothing_passes_between_groups_while_gradients_accumulate_and_gathers_fo
     def main(_=None):
         settings = {"max_steps": 1, "accumulate_grad_batches": 2, "enable_checkpointing": False}
         fit(model := Net(hidden=64), HSDP, precision="bf16-mixed", callbacks=[Watching()], **settings)
-        weights = train_with_fabric(tp_plan=None, **HSDP)
+        trained = train_with_fabric(tp_plan=None, **HSDP)
         with torch.no_grad():
             in_a_hook = model(tokens()[0]).dtype
         tested = trainer(HSDP).test(model, verbose=False)
-        return batches, model.losses, weights, in_a_hook, model(tokens()[0]).dtype, tested
+        return batches, model.losses, trained, in_a_hook, model(tokens()[0]).dtype, tested
 
     batches = []
-    ranks, (_, losses, weights, *_) = run(4, main), alone(main)
+    ranks, (_, losses, expected, *_) = run(4, main), alone(main)
     for seen, _, own_weights, in_a_hook, in_32_bits, _ in ranks:
         assert [bool(between_groups(calls)) for calls in seen] == [False, True, False, True]
         for calls in seen:  # a block's two matrices in 16 bits, and its 88 other numbers in 32
             assert ("_allgather_base_.default", 2 * 2 * 64 * WIDTH + 4 * 88) in [(c[0], c[3]) for c in calls]
             assert {call[2] for call in calls if "reduce_scatter" in call[0]} == {torch.float32}
         assert (in_a_hook, in_32_bits) == (torch.bfloat16, torch.float32)
-        assert_same(own_weights, weights, 2e-3)
+        assert_same(own_weights, expected, 2e-3)
     assert torch.tensor([own[1] for own in ranks]).mean(0).tolist() == pytest.approx(losses, abs=1e-5)
 
 
@@ -246,6 +246,25 @@ def test_between_a_forward_and_a_backward_pass_the_model_shows_the_weights_that_
         return fabrics.weights(model)
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+def test_a_module_may_be_cast_between_steps():
+    class Casting(Net):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 1:  # the first two are no units, and end in the dtype that they had
+                for module in (self.embed, self.blocks[0].up, self.blocks[1]):
+                    module.double().float()
+            elif self.global_step == 2:
+                self.double()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.5)
+
+    def main(_=None):
+        fit(model := Casting(), WITH_TP, max_steps=4)
+        return weights(model)
+
+    assert_same(run(4, main), [alone(main)] * 4, 1e-5)
 
 
 def test_mistakes_are_named_on_every_rank():

@@ -135,7 +135,7 @@ class _Proposal:
         """Cuts the embeddings that are large or have a head, and those heads."""
         outside = [module for module in self.scope.modules() if module not in self.repeated and self._is_free(module)]
         tables = {m: features(m) for m in outside if isinstance(base_of(m), nn.Embedding)}
-        heads = [m for m in outside if is_linear(base_of(m)) and features(m)[::-1] in tables.values()]
+        heads = {m for m in outside if is_linear(base_of(m)) and features(m)[::-1] in tables.values()}
         for module in outside:
             choice, table = self.declared.get(module), base_of(module)
             if choice is not None and (choice.name.startswith("embedding") or choice.name.endswith("put")):
@@ -192,7 +192,9 @@ def _ties_in(scope: nn.Module) -> dict[int, list[nn.Module]]:
 def _tied_to_unknown(ties: Iterable[list[nn.Module]]) -> set[nn.Module]:
     """Returns the modules that share a parameter with one that could not follow their cut."""
     unknown = [(tie, m) for tie in ties for m in tie if not (is_linear(m) or isinstance(m, nn.Embedding))]
-    return {other for tie, m in unknown for other in tie if other not in m.children() and type(other) is not type(m)}
+    return {
+        other for tie, m in unknown for other in tie if other not in set(m.children()) and type(other) is not type(m)
+    }
 
 
 def _has_forward(module: nn.Module) -> bool:

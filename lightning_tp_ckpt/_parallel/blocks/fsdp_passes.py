@@ -18,6 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from lightning_tp_ckpt._base.memory import gradient_state
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.styles.layers import is_linear
+from lightning_tp_ckpt._sharding.layout import local
 
 _ATTRIBUTE = "_tp_ckpt_fsdp"
 _SMALL = 32  # a matrix that much smaller than its unit's largest, such as a router, keeps its 32 bits
@@ -41,6 +42,7 @@ class FsdpPasses:
         self._root, self._units, self._dims = root, [*blocks, root], dims
         self._state = root._get_fsdp_state()
         self._groups = [group for unit in self._units for group in _groups_of(unit._get_fsdp_state())]
+        self._records = [record for group in self._groups for record in group.fsdp_params]
         self._numbers = {block: number for number, block in enumerate(blocks)}
         self._calls: list[nn.Module] = []  # those under way
         self._pass: contextlib.ExitStack | None = None
@@ -76,10 +78,25 @@ class FsdpPasses:
         """Follows autocast to `dtype`: the matrices that it would cast are gathered in that dtype."""
         if dtype != self._dtype:
             self.reshard()
-            self._dtype, self._is_set_up = dtype, False
-            for record in (record for group in self._groups for record in group.fsdp_params):
-                record.all_gather_outputs = []
-                vars(record).pop("_unsharded_param", None)
+            self._dtype = dtype
+            self._forget_dtypes()
+
+    def _forget_dtypes(self) -> None:
+        """FSDP2 reuses the tensors of its first gather, in the dtypes that they had then."""
+        self._is_set_up = False
+        for unit in self._units:
+            unit.reshard()
+        for record in self._records:
+            record.all_gather_outputs = []
+            vars(record).pop("_unsharded_param", None)
+
+    def _follow_casts(self) -> None:
+        """A module's `to` gives its shards new memory. Unless that module is a unit, FSDP2 would gather the old."""
+        for record in self._records:
+            if local(record.sharded_param).untyped_storage() is not record._sharded_param_data.untyped_storage():
+                record.reset_sharded_param()
+        if any(record._sharded_param_data.dtype != record.orig_dtype for record in self._records):
+            self._forget_dtypes()
 
     def reshard(self) -> None:
         """Drops the gathered weights of a forward pass that had no backward pass. They must not outlast a step."""
@@ -115,6 +132,8 @@ class FsdpPasses:
             self._begin_pass(gathers_root=module not in self._numbers)
 
     def _begin_pass(self, *, gathers_root: bool) -> None:
+        if self._is_set_up:
+            self._follow_casts()
         if not self._is_set_up:
             self._set_up()
         self._pass = contextlib.ExitStack()
@@ -208,9 +227,8 @@ class FsdpPasses:
         """Takes those zeros away if no replica has used the parameter: an optimizer must skip it."""
         finalize()
         if self._has_run_backward:
-            records = [record for group in self._groups for record in group.fsdp_params]
-            used = self._dims.sharers.maximum([not self._has_no_gradient(record) for record in records])
-            for record in (record for record, is_used in zip(records, used, strict=True) if not is_used):
+            used = self._dims.sharers.maximum([not self._has_no_gradient(record) for record in self._records])
+            for record in (record for record, is_used in zip(self._records, used, strict=True) if not is_used):
                 record.sharded_param.grad = None
         self._zeros, self._has_run_backward = {}, False
 

@@ -85,7 +85,7 @@ def calls_around(module: nn.Module) -> list[Call]:
         code = frame.f_code
         owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
         is_wrapper = type(owner).__module__.startswith("lightning.fabric.")
-        if not isinstance(owner, nn.Module) or is_wrapper or module not in modules_in(owner):
+        if not isinstance(owner, nn.Module) or is_wrapper or module not in set(modules_in(owner)):
             continue
         if code is _MODULE_CALL:
             calls.append(Call(owner, (frame.f_locals["args"], frame.f_locals["kwargs"])))

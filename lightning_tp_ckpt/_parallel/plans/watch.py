@@ -71,7 +71,7 @@ class Watcher:
         elif not self._is_running and torch._C._current_graph_task_id() < 0:
             if not self.kind.is_called:
                 self._verdict(layer, None)
-            elif self.block.is_proposed and self.block.is_cut and self.block.module not in called_modules():
+            elif self.block.is_proposed and self.block.is_cut and self.block.module not in set(called_modules()):
                 self.block.switch(None)  # until the block's next call
 
     def _after(self, module: nn.Module, args: Arguments, kwargs: Keywords, output: object) -> object:
