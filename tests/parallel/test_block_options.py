@@ -195,6 +195,19 @@ def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistake
 
 @pytest.mark.slow
 @pytest.mark.traced
+def test_recomputation_inside_a_model_that_the_user_compiles():
+    def main(_=None):
+        fabric, batch = fabrics.launch(tp_plan="auto", check_plan=False, **RECOMPUTE), tokens()[0]
+        model = fabric.setup(llama()).module
+        forward = torch.compile(model, backend="aot_eager", fullgraph=True) if dist.is_initialized() else model
+        fabric.backward(forward(batch, labels=batch).loss)
+        return fabrics.whole([p.grad for p in model.parameters()])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.traced
 @pytest.mark.timeout(900)
 def test_inductor_trains_as_one_device():
     strategy = TP | RECOMPUTE | {"fsdp_size": 2, "compile": True}

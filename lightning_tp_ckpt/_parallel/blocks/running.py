@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import version_of
@@ -96,7 +96,8 @@ class _Runner:
         recomputes = self._recomputes and torch.is_grad_enabled()
         if torch.compiler.is_compiling():  # the user compiles the whole model
             if recomputes:
-                return checkpoint(functools.partial(self._eagerly, block, **kwargs), *args, use_reentrant=False)
+                forward = functools.partial(self._eagerly, block, **kwargs)
+                return checkpoint(forward, *args, use_reentrant=False, context_fn=_KEEPING_DRAWS)
             return self._eagerly(block, *args, **kwargs)
         forward = functools.partial(self._compiledly if self._compiles(block, args, kwargs) else self._eagerly, block)
         return _recomputed(block, forward, args, kwargs) if recomputes else forward(*args, **kwargs)
@@ -137,6 +138,15 @@ class _Runner:
         with torch.random.fork_rng(devices), forgetting, _Moment(block).revisited():
             self._eagerly(block, *_copied(args, clone=True), **_copied(kwargs, clone=True))
         return draws.own_streams > streams
+
+
+def _keep_draws(_: object, operator: Any, /, *args: object, **kwargs: object) -> CheckpointPolicy:
+    """torch's compiler fails on a graph of DTensors in which it would repeat a random operator, such as attention."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    return CheckpointPolicy.MUST_SAVE if is_random else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_KEEPING_DRAWS = functools.partial(create_selective_checkpoint_contexts, _keep_draws)
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
