@@ -6,6 +6,7 @@ A resume walks the model dozens of times. With torch's generators that took an e
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 T = TypeVar("T", bound=Tensor)
@@ -55,6 +56,11 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return _named(modules, "_parameters") | _named(modules, "_buffers")
 
 
+def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """Returns the module's own parameters and buffers. A scripted module's tables can only be unpacked and indexed."""
+    return {**module._parameters, **module._buffers}
+
+
 def _named(modules: list[tuple[str, nn.Module]], table: str) -> dict[str, Any]:
     return {
         prefix + name: tensor
@@ -68,6 +74,16 @@ def first_names(tensors: Mapping[str, T]) -> dict[str, T]:
     """Keeps each tensor under its first name alone, as torch does with tied ones."""
     first: dict[int, str] = {}
     return {name: tensor for name, tensor in tensors.items() if first.setdefault(id(tensor), name) == name}
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Whether TorchScript runs the module, which then takes no hooks and no shards."""
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Whether it can be called, unlike a bare container."""
+    return is_scripted(module) or type(module).forward is not nn.Module.forward
 
 
 def has_module(model: nn.Module, kinds: type | tuple[type, ...]) -> bool:

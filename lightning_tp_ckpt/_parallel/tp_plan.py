@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
-from lightning_tp_ckpt._base.names import modules_in, unwrapped
+from lightning_tp_ckpt._base.names import is_scripted, modules_in, unwrapped
 from lightning_tp_ckpt._parallel.adapters import SHARDING_ADAPTERS, base_of, copies_in, first_answer
 from lightning_tp_ckpt._parallel.auto.propose import complete, propose
 from lightning_tp_ckpt._parallel.choices import SUMMED, WHOLE_EXPERTS, WITHIN_EXPERTS, MatchedPlan
@@ -193,6 +193,8 @@ def _members(module: nn.Module, path: str) -> Iterator[_Member]:
         if not isinstance(member, nn.Module):
             if member is not None or name in base._modules:
                 yield inner, module, member
+        elif is_scripted(member):
+            continue
         elif copies := set(copies_in(member)):
             for suffix, copy in ((suffix, copy) for suffix, copy in member.named_modules() if copy in copies):
                 yield f"{inner}.{suffix}", module, copy

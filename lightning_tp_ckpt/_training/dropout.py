@@ -222,8 +222,7 @@ def realigning_uneven_shards(model: nn.Module, peers: Peers, device: torch.devic
 
     hooks = contextlib.ExitStack()
     for module in modules_in(model) if peers.size > 1 else ():
-        weight = module._parameters.get("weight")
-        if isinstance(weight, DTensor) and is_linear(module):
+        if is_linear(module) and isinstance(weight := module._parameters.get("weight"), DTensor):
             dim, cuts = 1 - is_transposed(module), zip(axis_names(weight.device_mesh), weight.placements, strict=False)
             if weight.shape[dim] % peers.size and (peers.axis, Shard(dim)) in cuts:
                 hooks.enter_context(module.register_forward_hook(torch.compiler.disable(realign)))

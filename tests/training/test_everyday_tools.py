@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import grad_norm
+from support import fabrics
 from support.models.optimizer_zoo import Zoo
-from support.models.plain import PLAN, Net, SelfSharding, assert_same, fit, saved, tokens, trainer
-from support.ranks import run
+from support.models.plain import PLAN, WIDTH, Net, SelfSharding, assert_same, fit, saved, tokens, trainer, weights
+from support.ranks import alone, run
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -86,6 +88,51 @@ def test_all_gather_and_a_prediction_writer_can_see_each_sample_once():
     order = [index for (batches,), _ in written for batch in batches for index in batch]
     assert sorted(order) == list(range(7))
     assert_same(torch.cat([rows for _, predictions in written for rows in predictions]), model(samples[order]), 1e-5)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch scripts no module")
+def test_a_model_with_scripted_parts_trains_and_resumes():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = nn.Buffer(torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += float(self.training)
+            return x
+
+    class Scripted(Net):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Sequential(self.embed, torch.jit.script(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+            self.blocks[0].norm = torch.jit.script(nn.Sequential(nn.LayerNorm(WIDTH), Counting()))
+
+        def on_train_epoch_start(self):
+            self.scale = 1.0
+
+    def with_fabric(**strategy):
+        fabric = fabrics.launch(**strategy)
+        state = {"model": fabric.setup(Scripted())}
+        state["optimizer"] = fabric.setup_optimizers(fabrics.adamw(state["model"]))
+        fabrics.train(fabric, *state.values())
+        fabric.save("fabric.ckpt", state)
+        fabric.load("fabric.ckpt", state)
+        return fabrics.weights(state["model"])
+
+    def main(_):
+        found, options = [], dict.fromkeys(("activation_checkpointing", "sequence_parallel", "loss_parallel"), True)
+        for strategy in (
+            {"tp_plan": "auto"},
+            {"tp_plan": "auto"} | options,
+            {"tensor_parallel_size": 1, "fsdp_size": 2},
+        ):
+            fit(Scripted(), strategy, max_steps=1, save="first.ckpt")
+            fit(model := Scripted(), strategy, "first.ckpt", max_steps=3)
+            found.append((weights(model), with_fabric(**{"tp_plan": None} | strategy)))
+        return found
+
+    expected = alone(lambda: (weights(fit(Scripted(), max_steps=3).lightning_module), with_fabric()))
+    assert_same(run(2, main), [[expected] * 3] * 2, 1e-4)
 
 
 def test_where_the_stock_strategy_raises_or_warns_otherwise():

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from lightning_tp_ckpt._base.names import PlainNames
+from lightning_tp_ckpt._base.names import PlainNames, own_tensors
 
 Outline = list[str]
 GroupNames = list[list[str]]
@@ -30,7 +30,7 @@ def outline(model: nn.Module) -> Outline:
     names: Outline = []
 
     def visit(prefix: str, module: nn.Module) -> None:
-        names.extend(plain(prefix + name) for name in (*module._parameters, *module._buffers))
+        names.extend(plain(prefix + name) for name in own_tensors(module))
         names.append(plain(f"{prefix}_extra_state"))
         for name, child in module._modules.items():
             names.append(plain(prefix + name))

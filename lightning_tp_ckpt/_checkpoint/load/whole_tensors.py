@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.names import own_tensors
 from lightning_tp_ckpt._comm.control.group import ControlGroup
 from lightning_tp_ckpt._deferred import views
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor, LiveTensor, TensorSource, uses_model
@@ -112,7 +113,7 @@ class ShardedCopies(TorchFunctionMode):
 def accept_in_model(model: nn.Module) -> None:
     """Lets a script hand whole tensors, such as those of `fabric.load(path)`, to `load_state_dict` itself."""
     for module in model.modules():
-        if any(isinstance(tensor, DTensor) for tensor in (module._parameters | module._buffers).values()):
+        if any(isinstance(tensor, DTensor) for tensor in own_tensors(module).values()):
             module.register_load_state_dict_pre_hook(shard_entries)
 
 
@@ -124,7 +125,7 @@ def accept_in_optimizer(optimizer: Optimizer) -> None:
 @torch.no_grad()
 def shard_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """The hook of `accept_in_model`. It does nothing in a load of ours, whose stand-ins are whole."""
-    for name, tensor in (module._parameters | module._buffers).items():
+    for name, tensor in own_tensors(module).items():
         if isinstance(tensor, DTensor) and _is_whole_value(state.get(key := prefix + name), tensor):
             state[key] = shard_whole(state[key], tensor.device_mesh, tensor.placements)
 

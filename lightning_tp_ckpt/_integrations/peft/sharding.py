@@ -33,7 +33,9 @@ class PeftSharding(ShardingAdapter):
     """It must come before the adapters of the libraries whose models peft wraps."""
 
     def wrapped_layer(self, module: nn.Module) -> nn.Module | None:
-        return module._modules.get("base_layer", module._modules.get("token_adapter"))
+        return next(
+            (module._modules[name] for name in ("base_layer", "token_adapter") if name in module._modules), None
+        )
 
     def copies_in(self, module: nn.Module) -> list[nn.Module] | None:
         if "modules_to_save" not in module._modules:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._base.names import PlainNames, modules_in, unwrapped
+from lightning_tp_ckpt._base.names import PlainNames, is_scripted, modules_in, unwrapped
 from lightning_tp_ckpt._sharding.unsharded import unsharded_copy
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def structural_copy(module: nn.Module, stand_in: StandIn, *, bare: bool = False,
         return structural_copy(module._modules[inner], stand_in, bare=bare, prefix=prefix)  # type: ignore[arg-type]
     if bare and (inner := inner_path(module)) is not None:
         return structural_copy(module._modules[inner], stand_in, bare=bare, prefix=f"{prefix}{inner}.")  # type: ignore[arg-type]
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_scripted(module):
         return module
     new = unsharded_copy(module)
     for name, value in vars(new).items():

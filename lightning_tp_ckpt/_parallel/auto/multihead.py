@@ -12,7 +12,7 @@ _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def is_multihead(module: nn.Module) -> bool:
-    return type(module).forward is nn.MultiheadAttention.forward
+    return isinstance(module, nn.MultiheadAttention) and type(module).forward is nn.MultiheadAttention.forward
 
 
 class MultiheadHeads(LocalStyle):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from lightning_tp_ckpt._base.names import has_forward
 from lightning_tp_ckpt._parallel.adapters import base_of, first_answer
 from lightning_tp_ckpt._parallel.auto import styles
 from lightning_tp_ckpt._parallel.auto.examining import Examiner
@@ -108,11 +109,11 @@ class _Proposal:
             if child is not None:
                 paths, *_ = [self._visit(copy, seen) for copy in originals(child)]
                 free += [join(name, path).rstrip(".") for path in paths]
-                branches += min(len(paths), 1 if _has_forward(originals(child)[0]) else 2)
+                branches += min(len(paths), 1 if has_forward(originals(child)[0]) else 2)
         if module not in self.repeated and not self.repeated.isdisjoint(module.modules()):
             return []  # it is a stack of blocks, or a whole model
         is_worthwhile = module in self.repeated or _weight_of(module) > self.total * _SMALL / 4
-        if branches < 2 or not (_has_forward(module) and is_worthwhile and module in self.plan.paths):
+        if branches < 2 or not (has_forward(module) and is_worthwhile and module in self.plan.paths):
             return free
         choices = {path: self.declared.get(modules_at(module, path)[0]) for path in free}
         declared = {path: str(c.style) for path, c in choices.items() if c and c.name in _HINTS}
@@ -165,9 +166,7 @@ class _Proposal:
             own = {name: p for name, p in module.named_parameters(recurse=False) if p.numel() > whole * _SMALL / 8}
             dims = {name: [d for d in range(p.ndim) if p.shape[d] % self.degree == 0] for name, p in own.items()}
             splits = {name: Split(dims[name][0]) for name, p in own.items() if dims[name] and p.ndim > 1}
-            is_plain = (
-                _has_forward(module) and not isinstance(module, ParametrizationList) and base_of(module) is module
-            )
+            is_plain = has_forward(module) and not isinstance(module, ParametrizationList) and base_of(module) is module
             if splits and is_plain and module not in choices and self.tied.isdisjoint(map(id, own.values())):
                 self.plan.choose(module, styles.GatheredWeights(splits))
 
@@ -195,10 +194,6 @@ def _tied_to_unknown(ties: Iterable[list[nn.Module]]) -> set[nn.Module]:
     return {
         other for tie, m in unknown for other in tie if other not in set(m.children()) and type(other) is not type(m)
     }
-
-
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
 
 
 def _weight_of(module: nn.Module) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_tp_ckpt._base.names import unwrapped
+from lightning_tp_ckpt._base.names import is_scripted, unwrapped
 from lightning_tp_ckpt._parallel.adapters import SHARDING_ADAPTERS, copies_in
 
 _LARGE = 2**20  # a tensor with more elements gets no values of its own
@@ -144,6 +144,7 @@ class StandIn:
         self.module = self._copy(module, "", is_idle=False)
 
     def _copy(self, module: nn.Module, path: str, is_idle: bool) -> nn.Module:
+        module = nn.Module() if is_scripted(module) else module  # a copy would run, and change, the real one
         copy = object.__new__(type(module))
         nn.Module.__init__(copy)
         state, is_idle = vars(copy), is_idle or path in self._forwards

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from lightning_tp_ckpt._base.memory import gradient_state
+from lightning_tp_ckpt._base.names import is_scripted
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.styles.layers import is_linear
 from lightning_tp_ckpt._sharding.layout import local
@@ -65,6 +66,8 @@ class FsdpPasses:
 
     def _hook(self, module: nn.Module) -> bool:
         """Hooks the module, and those in it up to the blocks, if they have weights. Returns whether it has."""
+        if is_scripted(module):
+            return False
         inner = [] if module in self._numbers else [self._hook(child) for child in module.children()]
         if not (module in self._numbers or any(inner) or any(p is not None for p in module._parameters.values())):
             return False

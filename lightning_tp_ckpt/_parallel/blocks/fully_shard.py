@@ -15,7 +15,15 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import is_wrapper
-from lightning_tp_ckpt._base.names import first_names, has_module, modules_in, named_parameters, prefixed_modules
+from lightning_tp_ckpt._base.names import (
+    first_names,
+    has_forward,
+    has_module,
+    is_scripted,
+    modules_in,
+    named_parameters,
+    prefixed_modules,
+)
 from lightning_tp_ckpt._parallel.blocks.fsdp_passes import FsdpPasses
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.dims import TENSOR_AXIS, ParallelDims
@@ -28,7 +36,7 @@ def shard_over_replicas(model: nn.Module, dims: ParallelDims) -> None:
     """Shards the first replica's weights over `dims.sharers`. Every rank must call it."""
     if has_module(model, FSDPModule):
         raise ValueError("this model's own code calls fully_shard; remove those calls, or leave fsdp_size at 1")
-    if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
+    if isinstance(model, nn.ModuleList | nn.ModuleDict) and not has_forward(model):
         raise ValueError(f"fsdp_size cannot shard a bare {type(model).__name__}: set up each of its members by itself")
     named, blocks = first_names(named_parameters(model)), repeated_blocks(model)
     on_meta = [nn.parameter.is_lazy(parameter) or parameter.is_meta for parameter in named.values()]
@@ -72,6 +80,8 @@ def _left_out(model: nn.Module, units: Mapping[nn.Module, list[Tensor]]) -> dict
     for module in modules_in(model):
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.sparse or module.max_norm is not None):
             reasons[id(module.weight)] = "sparse, or with max_norm"
+        elif is_scripted(module):
+            reasons |= dict.fromkeys(map(id, module.parameters()), "scripted")
     for parameters in units.values():
         reasons |= {id(p): reason for p in parameters if (reason := _unfit(p))}
         sizes: Counter[torch.dtype] = Counter()

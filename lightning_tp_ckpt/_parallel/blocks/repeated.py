@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from lightning_tp_ckpt._base.names import has_forward, is_scripted
 from lightning_tp_ckpt._parallel.adapters import base_of
 
 
@@ -23,7 +24,7 @@ def repeated_blocks(root: nn.Module) -> dict[str, nn.Module]:
 
 def _blocks_in(module: nn.Module, prefix: str, fewest: int) -> Iterator[tuple[str, nn.Module]]:
     children = {name: child for name, child in module._modules.items() if child is not None and _has_layers(child)}
-    members = {name: child for name, child in children.items() if type(child).forward is not nn.Module.forward}
+    members = {name: child for name, child in children.items() if has_forward(child) and not is_scripted(child)}
     if not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
         members = {}
     elif isinstance(module, nn.Sequential) or not all(map(str.isdigit, module._modules)):

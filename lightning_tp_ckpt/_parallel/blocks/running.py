@@ -225,7 +225,7 @@ class _Moment:
     def revisited(self) -> Iterator[None]:
         """Shows the body that state, and undoes what it does to it: BatchNorm must count a batch once."""
         generators = random.getstate(), np.random.get_state()
-        changed = [(table, name, value) for table, name, value in self._settings if table.get(name, value) is not value]
+        changed = [(table, key, old) for table, key, old in self._settings if key in table and table[key] is not old]
         present = [(table, name, table[name]) for table, name, _ in (*self._buffers, *changed)]
         shown = [
             (table, name, _kept(buffer, is_written=_version_of(buffer) != version))

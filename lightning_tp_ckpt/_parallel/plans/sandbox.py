@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import children, walk
 from lightning_tp_ckpt._parallel.plans.calls import Call, frames, tensors_of
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
@@ -52,6 +52,8 @@ def state_in(root: object) -> list[object]:
     """Lists the objects that a module or its arguments hold, and that its `forward` may therefore change."""
 
     def members(node: Any) -> Iterable[tuple[Hashable, object]]:
+        if isinstance(node, nn.Module) and is_scripted(node):
+            return named_tensors(node).items()
         if isinstance(node, nn.Module):
             return [(name, value) for name, value in vars(node).items() if "_hooks" not in name]
         if isinstance(node, (*_CONTAINERS, tuple)):

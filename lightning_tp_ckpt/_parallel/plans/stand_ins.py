@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
+from lightning_tp_ckpt._base.names import is_scripted, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.plans.calls import mapped, tensors_of
 from lightning_tp_ckpt._parallel.styles.attachments import inherit
 from lightning_tp_ckpt._sharding import layout
@@ -121,6 +121,8 @@ class Values:
         named: dict[str, Tensor] = {}
         dtypes: dict[str, torch.dtype | None] = {"": None}  # what FSDP2 would cast to, by prefix
         for prefix, module in prefixed_modules(root):
+            if is_scripted(module):  # it keeps its tensors where the sandbox would not put them back
+                continue
             if isinstance(module, FSDPModule):
                 dtypes[prefix] = module._get_fsdp_state()._mp_policy.param_dtype
             dtype = next(dtype for outer, dtype in reversed(dtypes.items()) if prefix.startswith(outer))

@@ -57,7 +57,7 @@ def members(owner: object) -> Mapping[str, object]:
         return {k: v for k, v in owner.items() if isinstance(k, str)} if len(owner) <= 256 else {}
     attributes, hides = getattr(owner, "__dict__", {}) if _is_open(owner) else {}, _is_library(owner)
     found = {k: v for k, v in attributes.items() if k not in _NOT_THE_USERS and not (hides and k[0] == "_")}
-    return found | owner._modules | owner._parameters if attributes and isinstance(owner, nn.Module) else found
+    return {**found, **owner._modules, **owner._parameters} if attributes and isinstance(owner, nn.Module) else found
 
 
 def is_member_name(owner: object, name: str) -> bool:
@@ -134,7 +134,7 @@ class UnsavedChanges:
     def _listing(self, owner: Any) -> Mapping[str, object]:
         """Leaves out what has a state of its own, and the settings of libraries' layers unless a hook may set them."""
         if isinstance(owner, nn.Module):
-            return members(owner) if self._is_thorough or not _is_library(owner) else owner._modules
+            return members(owner) if self._is_thorough or not _is_library(owner) else {**owner._modules}
         return {} if isinstance(owner, DataLoader) and isinstance(owner, Stateful) else members(owner)
 
     def record(self, at: object) -> list[tuple[Path, int | None]]:
