@@ -248,6 +248,23 @@ def test_between_a_forward_and_a_backward_pass_the_model_shows_the_weights_that_
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
+def test_channels_last_weights_stay_out_of_fsdp():
+    class Convolving(Net):
+        def __init__(self):
+            super().__init__()
+            layers = [[nn.Conv2d(WIDTH, 16, 3, padding=1), nn.Tanh(), nn.Conv2d(16, WIDTH, 1)] for _ in range(2)]
+            self.blocks = nn.Sequential(*(nn.Sequential(*own) for own in layers)).to(memory_format=torch.channels_last)
+
+        def forward(self, tokens):
+            return self.head(self.blocks(self.embed(tokens).mT[..., None])[..., 0].mT)
+
+    def main(_=None):
+        fit(model := Convolving(), WITH_TP | {"tp_plan": "auto"}, max_steps=2)
+        return weights(model)
+
+    assert_same(run(4, main), [alone(main)] * 4, 1e-4)
+
+
 def test_a_module_may_be_cast_between_steps():
     class Casting(Net):
         def on_train_batch_end(self, *_):

@@ -97,8 +97,10 @@ def _unfit(parameter: Tensor) -> str | None:
     if nn.parameter.is_lazy(parameter):
         return "lazy"
     own = local(parameter)
-    if is_wrapper(own) or own.layout != torch.strided or not own.is_contiguous() or not own.is_floating_point():
-        return "not a dense, contiguous tensor of real numbers"
+    if is_wrapper(own) or own.layout != torch.strided or not own.is_floating_point():
+        return "not a dense tensor of real numbers"
+    if not (own.is_contiguous() and parameter.is_contiguous()):  # FSDP2 asks the whole, as of a channels-last weight
+        return "not contiguous"
     return "too small to cut" if not parameter.ndim or _has_empty_shard(parameter) else None
 
 
