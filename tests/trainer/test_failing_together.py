@@ -67,6 +67,35 @@ def test_all_ranks_end_with_the_error_of_one_while_they_are_in_a_collective_call
     assert_same(saved("last.ckpt")["state_dict"], before)
 
 
+@pytest.mark.parametrize("place", ["an initialiser", "a layer outside its block"])
+def test_all_ranks_end_with_the_error_of_one_while_they_gather_a_weight(impatient, capfd, place):
+    def reach(here):
+        if here == place and dist.get_rank() == 1:
+            raise ZeroDivisionError("boom")
+
+    class Orthogonal(torch.nn.Linear):
+        def reset_parameters(self):
+            if not self.weight.is_meta:
+                reach("an initialiser")
+                torch.nn.init.orthogonal_(self.weight)
+
+    class Model(Net):
+        def forward(self, tokens):
+            x = self.embed(tokens)
+            reach("a layer outside its block")
+            return self.head(self.blocks[0].norm(x))
+
+    def main(_):
+        with torch.device("meta"):
+            model = Model()
+            model.head = Orthogonal(*model.head.weight.shape[::-1], bias=False)
+        with pytest.raises(Exception, match="boom"):
+            fit(model, {"tensor_parallel_size": 1, "fsdp_size": 2}, max_steps=1)
+
+    first, _ = run(2, main, timeout=600, deadline=60, may_die=[0])
+    assert first != DIED or "ZeroDivisionError: boom" in capfd.readouterr().err
+
+
 def test_a_rank_that_does_not_come_out_is_ended_and_names_the_error(impatient, monkeypatch, capfd):
     monkeypatch.setattr(alarm, "_EXIT_SECONDS", 1.0)
 
