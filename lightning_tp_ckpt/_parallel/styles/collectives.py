@@ -24,8 +24,14 @@ _Step = Callable[[Tensor], Tensor]
 _OPS: Any = torch.ops._c10d_functional
 
 
+GROUPS: dict[str, Group] = {}
+"""By name. The compiler takes a global's numbers for constants, and may make symbols of an attribute's."""
+
+
 def group_of(mesh: DeviceMesh) -> Group:
-    return mesh.get_group().group_name, mesh.size(), mesh.get_local_rank()
+    name = mesh.get_group().group_name
+    GROUPS[name] = group = name, mesh.size(), mesh.get_local_rank()
+    return group
 
 
 class _Paired(torch.autograd.Function):

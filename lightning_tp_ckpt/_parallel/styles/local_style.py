@@ -81,6 +81,10 @@ class LocalStyle(ParallelStyle):
         self._swapped: list[tuple[dict[str, Any], str, object]] = []
 
     @property
+    def group(self) -> collectives.Group:
+        return collectives.GROUPS[self._group_name]
+
+    @property
     def gives_shards(self) -> bool:
         """Whether the module's output is this rank's part of an activation."""
         return False
@@ -96,7 +100,7 @@ class LocalStyle(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if style_of(module) is not None:
             raise ValueError(f"a {type(module).__name__} has a style already; shard it in one place only")
-        self.mesh, self.group = device_mesh, collectives.group_of(device_mesh)
+        self.mesh, self._group_name = device_mesh, collectives.group_of(device_mesh)[0]
         for path, split in self.splits.items():
             self._distribute(*owner_of(module, path), split)
         self._own_forward = vars(module).get("forward")
