@@ -23,6 +23,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM
 
 from lightning_tp_ckpt import apply_tp_plan, iter_weights
+from lightning_tp_ckpt._checkpoint.save import streaming
 
 
 def streamed(model, **options):
@@ -127,6 +128,20 @@ def test_a_rank_that_leaves_the_loop_alone_is_an_error_on_the_others(leaving):
             with pytest.raises(RuntimeError, match=r"the next tensor of iter_weights.*have gone on without it"):
                 dict(stream)
         dist.barrier()
+
+    run(2, main, deadline=30, timeout=600)
+
+
+def test_a_rank_that_has_no_memory_for_a_tensor_is_an_error_on_the_others():
+    def no_memory(*_):
+        raise MemoryError("no room")
+
+    def main(rank):
+        stream = iter_weights(apply_tp_plan(Net(), world_mesh(), PLAN))
+        if rank:
+            streaming._Arrival.result = no_memory
+        with pytest.raises((MemoryError, RuntimeError), match="no room" if rank else "have gone on without it"):
+            dict(stream)
 
     run(2, main, deadline=30, timeout=600)
 

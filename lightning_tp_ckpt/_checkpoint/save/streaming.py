@@ -84,12 +84,12 @@ class WeightStream:
         world = [dist.group.WORLD] if dist.is_initialized() and dist.group.WORLD else []
         ahead = [start(0)] if items else []  # lists, so that this frame holds no tensor that it has handed out
         for position, name in enumerate(self._weights, 1):
-            handed = [ahead.pop().result()]
-            ahead += [start(position)] if position < len(items) else []
             try:
+                handed = [ahead.pop().result()]
+                ahead += [start(position)] if position < len(items) else []
                 yield name, handed.pop()
-            except GeneratorExit:
-                cancel(f"weights {number} {position + 1}")
+            except BaseException:  # the caller has left its loop, or this rank has failed
+                cancel(f"weights {number} {position + len(ahead)}")
                 raise
 
     def _look(self) -> tuple[dict[Hashable, Tensor], torch.device]:
