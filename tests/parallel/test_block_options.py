@@ -102,6 +102,20 @@ def test_a_transformers_model_keeps_its_cache_and_generates():
         assert found["recomputed"][1] < found["plain"][1] / 3
 
 
+def test_a_cache_that_a_model_makes_for_one_inside_it_is_read():
+    class Prefixed(transformers.LlamaForCausalLM):
+        def forward(self, tokens):
+            with torch.no_grad():
+                cache = self.model(tokens[:, :3]).past_key_values
+            return super().forward(tokens[:, 3:], past_key_values=cache).logits
+
+    def main(_=None):
+        model = Prefixed(llama().config)
+        return fabrics.launch(tp_plan="auto", **RECOMPUTE).setup(model)(tokens()[0]).detach()
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
 @pytest.mark.traced
 @pytest.mark.parametrize("compiled", ["nothing", "the blocks", "the model"])
 def test_a_cache_that_was_not_asked_for_keeps_its_place_and_cannot_be_used(compiled):

@@ -144,7 +144,8 @@ TORCH = {
     "text of torch.distributed.fsdp._common_utils": "_fsdp_wrapped_module",
     "text of torch.distributed.fsdp._fully_shard._fully_shard": "_is_fsdp_managed_module",
     "text of torch.distributed.fsdp._fully_shard._fsdp_param": """
-        _module_info _unsharded_param _sharded_post_forward_param""",
+        _module_info _unsharded_param _sharded_post_forward_param
+        _sharded_param_data""",
     "text of torch.distributed.fsdp._fully_shard._fsdp_param_group": "_reduce_dtype",
     "text of torch.distributed.fsdp._fully_shard._fsdp_state": """
         _mp_policy _post_forward_hook_handle _pre_forward_hook_handle _state_ctx _training_state""",

@@ -35,26 +35,26 @@ def skip_unasked_caches(root: nn.Module) -> None:
 
 
 class _Skipper:
-    """The hooks of one model, and of the models and blocks in it. The outermost call decides for them all."""
+    """The hooks of one model, and of the models and blocks in it."""
 
     def __init__(self) -> None:
-        self._depth, self._is_asked = 0, False
+        self._is_asked: list[bool] = []  # for each call of a model that is under way
         self._skipped: list[object] = []
 
     def enter(self, _: nn.Module, args: Arguments, kwargs: Keywords) -> None:
-        if not self._depth:
-            self._is_asked = bool(kwargs.get("use_cache")) or any(map(is_cache, (*args, *kwargs.values())))
-        self._depth += 1
+        """Heeds only the outermost call's `use_cache`: a model may pass its config's default on to those in it."""
+        by_caller = self._is_asked[-1] if self._is_asked else bool(kwargs.get("use_cache"))
+        self._is_asked.append(by_caller or any(map(is_cache, (*args, *kwargs.values()))))
 
     def skip(self, _: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
-        if not self._depth or self._is_asked or not torch.is_grad_enabled():
+        if not self._is_asked or self._is_asked[-1] or not torch.is_grad_enabled():
             return None
         self._skipped += filter(is_cache, (*args, *kwargs.values()))
         return tuple(map(_unless_cache, args)), {name: _unless_cache(value) for name, value in kwargs.items()}
 
     def leave(self, *_: object) -> None:
         """Makes any later use of a skipped cache an error: a call that went on from an empty one would be wrong."""
-        self._depth = max(self._depth - 1, 0)
+        del self._is_asked[-1:]
         while self._skipped:
             cache = self._skipped.pop()
             for name in list(vars(cache)):
