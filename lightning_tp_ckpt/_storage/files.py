@@ -17,7 +17,15 @@ from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.threads import in_parallel, note_progress
 from lightning_tp_ckpt._storage.commit import readable
-from lightning_tp_ckpt._storage.filesystems import exclusively, is_http, is_local, read_range, read_stream, resolve
+from lightning_tp_ckpt._storage.filesystems import (
+    details,
+    exclusively,
+    is_http,
+    is_local,
+    read_range,
+    read_stream,
+    resolve,
+)
 from lightning_tp_ckpt._storage.hub import download
 from lightning_tp_ckpt._storage.retries import retried
 
@@ -216,9 +224,9 @@ class RemoteFile(File):
             raise CheckpointError("the server does not tell the file's size\nDownload the file first.")
 
     def _now(self, path: str) -> Stamp:
-        self._filesystem.invalidate_cache(path)
         with exclusively(self._filesystem):
-            info = retried(lambda: self._filesystem.info(path))
+            if (info := details(self._filesystem, path)) is None:
+                raise FileNotFoundError(path)
         return Stamp(info["size"], info.get("ETag") or info.get("etag"), info.get("mtime"))
 
     def _has_ranges(self) -> bool:

@@ -35,7 +35,7 @@ def exported(folder):
 
 def deny_listing(outside):
     """Answers as S3 does if only keys under the prefix `outside` may be listed: a missing key is forbidden too."""
-    call = s3fs.S3FileSystem._call_s3
+    call, iterate = s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem._iterdir
 
     async def restricted(filesystem, method, *args, **kwargs):
         is_listing = method.startswith("list_") and not kwargs.get("Prefix", "").startswith(outside)
@@ -46,7 +46,12 @@ def deny_listing(outside):
         except FileNotFoundError:
             raise PermissionError("Forbidden") from None
 
-    s3fs.S3FileSystem._call_s3 = restricted
+    def entries(filesystem, bucket, *args, prefix="", **kwargs):  # older releases of s3fs list past `_call_s3`
+        if not prefix.startswith(outside):
+            raise PermissionError("Access Denied")
+        return iterate(filesystem, bucket, *args, prefix=prefix, **kwargs)
+
+    s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem._iterdir = restricted, entries
 
 
 def test_s3_without_permission_to_list(s3):
@@ -61,6 +66,7 @@ def test_s3_without_permission_to_list(s3):
         for location in ("model", "model/model.safetensors.index.json"):
             assert_same(loaded(f"{url}/{location}"), weights(Net(seed=2)))
         assert "s3:ListBucket" in failure(loaded, f"{url}/absent.ckpt")
+        assert "does not exist" in failure(loaded, f"{url}/ours/absent.ckpt")
         assert "s3:ListBucket" in failure(save_checkpoint, f"{url}/other", Net())
         fit(model := Net(), SHARDED, save=f"{url}/ours/c.ckpt", max_steps=1)
         assert_same(loaded(f"{url}/ours/c.ckpt"), weights(model))
