@@ -78,8 +78,11 @@ def test_only_the_integrations_import_transformers_and_peft(imports):
 
 
 def test_importing_the_package_loads_no_models_of_its_optional_libraries():
-    """torchmetrics imports the top of transformers by itself, if that is installed."""
-    loaded = python("-c", f"import sys, {PACKAGE}; print(*sys.modules)").split()
+    """torchmetrics imports some of transformers by itself, and its older releases import the models too."""
+    program = (
+        f"import sys, torchmetrics; before = set(sys.modules); import {PACKAGE}; print(*set(sys.modules) - before)"
+    )
+    loaded = python("-c", program).split()
     assert PACKAGE in loaded and not {"peft", "transformers.modeling_utils"}.intersection(loaded)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_tp_ckpt._base.errors import format_list
+from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
 from lightning_tp_ckpt._checkpoint.keys.model_keys import versions_of, with_versions
@@ -124,7 +125,7 @@ class FabricSharding:
                 self.require_ready(module)
                 handle.remove()
 
-        handle = model.register_forward_pre_hook(check, prepend=True)
+        handle = run_first(model.register_forward_pre_hook(check))
 
 
 def original_state_dict(model: nn.Module) -> dict[str, Any]:

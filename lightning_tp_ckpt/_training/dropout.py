@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.styles.layers import LayerStyle, OwnTokens, is_linear, is_transposed
@@ -169,8 +170,8 @@ class _Marker:
         if (style := style_of(layer)) is not None:
             style.marker = self
         else:
-            layer.register_forward_pre_hook(self._before, prepend=True)
-            layer.register_forward_hook(self._note_whole_shape, prepend=True)
+            run_first(layer.register_forward_pre_hook(self._before))
+            run_first(layer.register_forward_hook(self._note_whole_shape))
             layer.register_forward_hook(self._mark_slice)
 
     def enter(self, layer: nn.Module) -> None:

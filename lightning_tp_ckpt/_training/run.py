@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._comm.control.gloo import sparse_groups
 from lightning_tp_ckpt._comm.control.group import collective_timeout
@@ -115,7 +116,7 @@ class TrainedModel(contextlib.ExitStack):
         # A model that is not cut may run on one rank alone.
         is_cut = any(isinstance(p, DTensor) and holders.group(p, dims.tensor) is None for p in model.parameters())
         self._aligns = is_cut and self.run.batch_sync is not None
-        self.enter_context(model.register_forward_pre_hook(_before_forward, prepend=True))
+        self.enter_context(run_first(model.register_forward_pre_hook(_before_forward)))
         self.gradients.on_step = self._on_step
         adapt_optimizers_of(model)
         if is_ready:

@@ -40,7 +40,7 @@ out = np.asarray(a); out += 1
 out = np.array([a[0], b[1]])
 out = torch.from_numpy(a.numpy()).add_(1)
 out = a.data_ptr() == a.view(-1).data_ptr() != 0
-out = a.const_data_ptr() == a.data_ptr()
+out = getattr(a, "const_data_ptr", a.data_ptr)() == a.data_ptr()
 out = bytes(a.untyped_storage().tolist())
 out = a.storage().tolist()
 out = nn.Parameter(a); out.data.add_(1)

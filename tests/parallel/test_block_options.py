@@ -119,6 +119,9 @@ def test_a_cache_that_a_model_makes_for_one_inside_it_is_read():
 @pytest.mark.traced
 @pytest.mark.parametrize("compiled", ["nothing", "the blocks", "the model"])
 def test_a_cache_that_was_not_asked_for_keeps_its_place_and_cannot_be_used(compiled):
+    if compiled == "the model" and torch.__version__ < "2.12":
+        pytest.skip("this compiler cannot hold that in one graph")
+
     def main(_=None):
         graphs, batch = [], tokens()[0]
         fabric = fabrics.launch(tp_plan="auto", **counting(graphs) if compiled == "the blocks" else RECOMPUTE)

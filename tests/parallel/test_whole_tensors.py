@@ -134,7 +134,10 @@ def test_code_for_dtensors_and_what_is_refused():
         assert type(product) is DTensor and product.placements == (Shard(1),)
         assert f"{up.max():.1f}" == "47.0" and "DTensor" in f"{up}"
 
-        (Rounding.apply(torch.ones(1, 4), up).sum() + model["up"](torch.ones(1, 4)).sum()).backward()
+        terms = [Rounding.apply(torch.ones(1, 4), up).sum(), model["up"](torch.ones(1, 4)).sum()]
+        for term in terms if torch.__version__ < "2.12" else [sum(terms)]:  # its autograd cannot add the two
+            term.backward()
+            assert up.grad.placements == up.placements
         dist.all_reduce(up.grad)
         assert up.grad.placements == up.placements and up.grad.tolist() == [[4.0] * 4] * 12
 

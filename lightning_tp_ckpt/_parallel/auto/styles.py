@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
+from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._parallel.auto.analysis import Spans
 from lightning_tp_ckpt._parallel.choices import Heads
 from lightning_tp_ckpt._parallel.styles import sharing
@@ -59,7 +60,7 @@ class OwnParts(LocalStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for layer in self._narrow_for:
-            layer.register_forward_pre_hook(self._widen, prepend=True)
+            run_first(layer.register_forward_pre_hook(self._widen))
         return super()._apply(module, device_mesh)
 
     def _widen(self, layer: nn.Module, args: Arguments) -> Arguments:

@@ -15,6 +15,7 @@ from isal.isal_zlib import crc32
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.memory import gradient_state
 from lightning_tp_ckpt._base.names import is_scripted
 from lightning_tp_ckpt._parallel.dims import ParallelDims
@@ -72,7 +73,7 @@ class FsdpPasses:
         if not (module in self._numbers or any(inner) or any(p is not None for p in module._parameters.values())):
             return False
         if self._enter not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(self._enter, prepend=True)
+            run_first(module.register_forward_pre_hook(self._enter))
             module.register_forward_hook(self._finish)
             module.register_forward_hook(self._leave, always_call=True)
         return True

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
+from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, FOR_LAYERS, MatchedPlan
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
@@ -54,8 +55,9 @@ class Watcher:
     def start(self, kind: Kind) -> None:
         self.kind, module = kind, self.block.module
         kind.add(self.block)
-        # The user's hooks see whole outputs.
-        module.register_forward_hook(self._after, with_kwargs=True, prepend=module not in self.block.torch_hooks)
+        handle = module.register_forward_hook(self._after, with_kwargs=True)
+        if module not in self.block.torch_hooks:
+            run_first(handle)  # so that the user's hooks see whole outputs
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
         narrowing, _ = self._verdict(module, (args, kwargs))

@@ -61,7 +61,7 @@ class TokenShard(Tensor):
         whole = values.whole
         if whole is None:
             whole = collectives.all_gather(values.rows, values.group, math.prod(shape[:-1]), 0)
-        if keep and not (values.is_compiled and torch.compiler.is_compiling()):  # a graph cannot change its input so
+        if keep and not (values.is_compiled and _is_in_compiler()):  # a graph cannot change its input so
             values.whole = whole
         return whole.view(shape)
 
@@ -115,7 +115,7 @@ class TokenShard(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """Returns the memory that this rank holds. The compiler asks for the wrapper's own."""
-        return super().untyped_storage() if torch.compiler.is_compiling() else self._local_tensor.untyped_storage()
+        return super().untyped_storage() if _is_in_compiler() else self._local_tensor.untyped_storage()
 
     def data_ptr(self) -> int:
         """Returns the address of all tokens, for a kernel of the user's."""
@@ -129,6 +129,11 @@ class TokenShard(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so that one rank alone can print."""
         return f"TokenShard(shape={tuple(self.shape)}, own={self._local_tensor})"
+
+
+def _is_in_compiler() -> bool:
+    """In code that the compiler runs and does not trace, torch 2.11's `is_compiling` says no."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def shape_of(shard: Tensor) -> torch.Size:
@@ -188,7 +193,7 @@ def _expect_plain_gradients(operands: object, result: object) -> None:
 
     Outside a graph the result need have no gradient itself: it may be a step of the user's `autograd.Function`.
     """
-    is_traced = torch.compiler.is_compiling()
+    is_traced = _is_in_compiler()
     if is_traced and not any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(result)):
         return
     for shard in tree_leaves(operands):
