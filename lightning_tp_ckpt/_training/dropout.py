@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.dims import Peers
@@ -69,13 +69,13 @@ class _Shard(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _PASSES:  # marks must spread in what it recomputes
-            marked = _mark([leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is _Shard], Tensor)
+            marked = _mark([leaf for leaf in tensors_of((args, kwargs)) if type(leaf) is _Shard], Tensor)
             try:
                 return func(*args, **kwargs)
             finally:
                 _mark(marked, _Shard)
         if not all(issubclass(_Shard, kind) for kind in types):  # another subclass has rules of its own
-            return _mark(func(*tree_map(_plain, args), **tree_map(_plain, kwargs)), _Shard)
+            return _mark(func(*mapped(args, _plain), **mapped(kwargs, _plain)), _Shard)
         with torch._C.DisableTorchFunctionSubclass():
             if func in _DRAWS and _DRAWS[func](*args, **kwargs):
                 _Shard.has_drawn = True

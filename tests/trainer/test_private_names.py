@@ -197,7 +197,7 @@ TABLES = (LIGHTNING, TORCH, TRANSFORMERS, PEFT, OTHERS)
 # Strings that need not exist as names: parts of names, keys in files, and operators that only some versions have.
 ONLY_TEXT = """
     _blocks _epoch _foreach_ _foreach_mm _foreach_powsum _hooks _implementation _input _local _mod _nested
-    _output _a_ _as _CHECKPOINT_METADATA _diffusers_version _fields _forward_module _fsdp_param_groups _fused
+    _output _a_ _as _CHECKPOINT_METADATA _diffusers_version _forward_module _fsdp_param_groups _fused
     _inputs _like _norm _optimizer_step_ _packed _scale _scales _states _step _v _w _wrap"""
 # Ours, on an object other than `self`. `_asdict`, `_make` and `_replace` are a NamedTuple's, and public.
 OURS = """

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.names import is_scripted, unwrapped
 from lightning_tp_ckpt._parallel.adapters import SHARDING_ADAPTERS, copies_in
 
@@ -66,7 +67,7 @@ class Unknown:
         if function.__name__ in ("view", "reshape") and isinstance(args[0], Tensor):
             with contextlib.suppress(RuntimeError):  # an unknown size is most often the batch's
                 return function(*tree_map_only(cls, int, args))
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)]
+        tensors = [tensor for tensor in tensors_of((args, kwargs)) if not isinstance(tensor, nn.Parameter)]
         is_recorded = torch.is_grad_enabled()
         result = next((t for t in tensors if (t.requires_grad if is_recorded else t.is_floating_point())), cls())
         if "split" in function.__name__:

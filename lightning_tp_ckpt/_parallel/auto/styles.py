@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
+from lightning_tp_ckpt._base.containers import mapped
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._parallel.auto.analysis import Spans
 from lightning_tp_ckpt._parallel.choices import Heads
@@ -96,7 +96,7 @@ class OwnParts(LocalStyle):
     def _own_heads(self, name: str, value: Any, args: Arguments) -> Any:
         count = self._head_count
         if not _PER_HEAD.search(name):
-            return tree_map_only(Tensor, self.fan_out, value) if name in self.summed else value
+            return mapped(value, self.fan_out) if name in self.summed else value
         if isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == count:
             return self.cut(value, 1)
         is_bias = isinstance(value, Tensor) and value.ndim == 3 and "mask" not in name

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.auto.stand_ins import StandIn, Unknown, members, noise
 
 Layers = Mapping[str, tuple[int, int]]  # the numbers of inputs and outputs, by path
@@ -185,7 +185,7 @@ def trace(
         first = found.arguments[0][..., :width].clone()
         with scores:
             result = found.stand_in.module.forward(first, **named)
-        found.results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        found.results = tensors_of(result)
     return found
 
 

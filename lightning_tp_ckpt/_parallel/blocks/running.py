@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import modules_in
@@ -151,7 +151,7 @@ _KEEPING_DRAWS = functools.partial(create_selective_checkpoint_contexts, _keep_d
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """Runs `forward`, and again in the backward pass, where it finds buffers and caches as they were the first time."""
-    tensors = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+    tensors = {id(tensor): tensor for tensor in tensors_of((args, kwargs))}
     places = {key: _Place(number) for number, key in enumerate(tensors)}
     moment, then = _Moment(block), _copied((args, kwargs), places)
     first = [(args, kwargs)]

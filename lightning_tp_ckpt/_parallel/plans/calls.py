@@ -1,14 +1,12 @@
 """A call of a module that the check can repeat, and the calls that are under way around it."""
 
-import copy
-import dataclasses
 import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_tp_ckpt._base.names import modules_in
 
@@ -21,43 +19,6 @@ class Call(NamedTuple):
     module: nn.Module
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     method: Callable[..., object] | None = None
-
-
-def mapped(tree: Any, replace: Callable[[Tensor], Any]) -> Any:
-    """Replaces the tensors in tuples, lists, dicts and dataclasses, and copies only those that change.
-
-    Unlike `trees.map_tensors` it enters no other object, is fast enough for every step, and can be compiled.
-    """
-    if isinstance(tree, Tensor):
-        return replace(tree)
-    if isinstance(tree, (tuple, list)):
-        items = [mapped(item, replace) for item in tree]
-        if all(new is old for new, old in zip(items, tree, strict=True)):
-            return tree
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    result = tree
-    for key, old in _fields(tree):
-        if (new := mapped(old, replace)) is not old:
-            result = copy.copy(tree) if result is tree else result
-            (result if isinstance(result, dict) else vars(result))[key] = new
-    return result
-
-
-def tensors_of(tree: Any) -> list[Tensor]:
-    """Lists the tensors that `mapped` would replace, in its order."""
-    if isinstance(tree, Tensor):
-        return [tree]
-    items = tree if isinstance(tree, (tuple, list)) else [value for _, value in _fields(tree)]
-    return [tensor for item in items if item is not None for tensor in tensors_of(item)]
-
-
-def _fields(tree: Any) -> list[tuple[Any, Any]]:
-    if isinstance(tree, dict):
-        return list(tree.items())
-    if not (hasattr(type(tree), "__dataclass_fields__") and hasattr(tree, "__dict__")):
-        return []
-    own = vars(tree)  # `getattr` would run the class's own code, and a config's may raise
-    return [(field.name, own.get(field.name)) for field in dataclasses.fields(tree)]
 
 
 def frames() -> Iterator[types.FrameType]:

@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._parallel.plans.calls import called_modules, mapped
+from lightning_tp_ckpt._base.containers import mapped
+from lightning_tp_ckpt._parallel.plans.calls import called_modules
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._parallel.styles.collectives import Group
 

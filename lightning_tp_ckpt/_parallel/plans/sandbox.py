@@ -16,9 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import children, walk
-from lightning_tp_ckpt._parallel.plans.calls import Call, frames, tensors_of
+from lightning_tp_ckpt._parallel.plans.calls import Call, frames
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 from lightning_tp_ckpt._sharding.draws import generator_state, set_generator_state
 

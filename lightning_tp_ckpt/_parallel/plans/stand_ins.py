@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.names import is_scripted, prefixed_modules, unwrapped
-from lightning_tp_ckpt._parallel.plans.calls import mapped, tensors_of
 from lightning_tp_ckpt._parallel.styles.attachments import inherit
 from lightning_tp_ckpt._sharding import layout
 

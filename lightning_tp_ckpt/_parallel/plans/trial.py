@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import ROWS
 from lightning_tp_ckpt._parallel.plans.attributes import Attributes
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import Call, mapped, tensors_of
+from lightning_tp_ckpt._parallel.plans.calls import Call
 from lightning_tp_ckpt._parallel.plans.outputs import Join, narrowed
 from lightning_tp_ckpt._parallel.plans.sandbox import Stopped, Unrepeatable, sandbox
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, noise

@@ -16,10 +16,11 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.autograd.graph import get_gradient_edge
 from torch.compiler import allow_in_graph
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._parallel.styles.collectives import Group, paired
+from lightning_tp_ckpt._parallel.whole.calls import is_in_place
 from lightning_tp_ckpt._sharding.layout import chunk
 
 aten = torch.ops.aten
@@ -71,14 +72,14 @@ class TokenShard(Tensor):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _PASSES:  # hooks and recomputation need their subclasses to be heeded
-            args, kwargs = tree_map_only(TokenShard, _edge, (args[0], *args[1:])), dict(kwargs)
-            kwargs["inputs"] = tree_map_only(TokenShard, _edge, kwargs.get("inputs"))
-            kwargs = {key: value for key, value in kwargs.items() if key != "inputs" or value is not None}
-            return (torch.autograd.backward if func is Tensor.backward else func)(*args, **_renamed(kwargs))
+            kwargs = {"grad_tensors" if key == "gradient" else key: value for key, value in kwargs.items()}
+            if "inputs" in kwargs:
+                kwargs["inputs"] = mapped(kwargs["inputs"], _edge)
+            return (torch.autograd.backward if func is Tensor.backward else func)(*mapped(args, _edge), **kwargs)
         if name in _NEED_MEMORY or not all(issubclass(cls, kind) for kind in types):
-            if is_in_place(name, kwargs) and isinstance(args[0], TokenShard):
+            if is_in_place(func, kwargs) and isinstance(args[0], TokenShard):
                 return NotImplemented  # the other subclass goes first, and calls again with a plain tensor
-            return func(*tree_map_only(TokenShard, whole, args), **tree_map_only(TokenShard, whole, kwargs))
+            return func(*mapped(args, whole), **mapped(kwargs, whole))
         with DisableTorchFunctionSubclass():
             rule = None if kwargs.get("memory_format") in _CHANNELS_LAST else RULES.get(name.strip("_"))
             if rule is not None and (result := rule(func, args, kwargs)) is not NotImplemented:
@@ -97,8 +98,8 @@ class TokenShard(Tensor):
             return result
         aliased = [place for place in func._schema.arguments if place.alias_info is not None]
         named = dict(zip((place.name for place in func._schema.arguments), args, strict=False)) | dict(kwargs)
-        kept = {id(leaf) for place in aliased for leaf in tree_leaves(named.get(place.name))}
-        plain = tree_map_only(TokenShard, lambda shard: shard._gathered(keep=id(shard) in kept), (args, kwargs))
+        kept = {id(leaf) for place in aliased for leaf in tensors_of(named.get(place.name))}
+        plain = mapped((args, kwargs), lambda t: t._gathered(keep=id(t) in kept) if isinstance(t, TokenShard) else t)
         result = func(*plain[0], **plain[1])
         if aliased and aliased[0].alias_info.is_write and isinstance(target := named[aliased[0].name], TokenShard):
             if target.values_.whole is None:
@@ -141,18 +142,9 @@ def shape_of(shard: Tensor) -> torch.Size:
         return shard.shape
 
 
-def is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:
-    is_operator = name in ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__", "__setitem__")
-    return is_operator or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
-
-
-def _edge(shard: TokenShard) -> Any:
+def _edge(tensor: Tensor) -> Any:
     with DisableTorchFunctionSubclass():
-        return get_gradient_edge(shard)
-
-
-def _renamed(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {"grad_tensors" if key == "gradient" else key: value for key, value in kwargs.items()}
+        return get_gradient_edge(tensor) if isinstance(tensor, TokenShard) else tensor
 
 
 def own_rows(tensor: Tensor, group: Group) -> Tensor:
@@ -194,11 +186,10 @@ def _expect_plain_gradients(operands: object, result: object) -> None:
     Outside a graph the result need have no gradient itself: it may be a step of the user's `autograd.Function`.
     """
     is_traced = _is_in_compiler()
-    if is_traced and not any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(result)):
+    if is_traced and not any(tensor.grad_fn is not None for tensor in tensors_of(result)):
         return
-    for shard in tree_leaves(operands):
-        is_compiled = isinstance(shard, TokenShard) and (is_traced or shard.values_.is_compiled)
-        if is_compiled and shard.requires_grad and shard is not result:
+    for shard in (tensor for tensor in tensors_of(operands) if isinstance(tensor, TokenShard)):
+        if (is_traced or shard.values_.is_compiled) and shard.requires_grad and shard is not result:
             shard.register_hook(_cutting(shard.values_.group))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
@@ -59,7 +59,7 @@ def _say(pattern: str, reason: str) -> None:
 
 
 def _has_shards(output: object) -> bool:
-    return any(isinstance(leaf, TokenShard) for leaf in tree_leaves(output))
+    return any(isinstance(leaf, TokenShard) for leaf in tensors_of(output))
 
 
 class _FirstOutput:
@@ -91,4 +91,4 @@ class _WholeOutputs:
             if self._outermost not in (None, id(module)):
                 return None
             self._outermost = None
-        return tree_map_only(TokenShard, whole, output) if _has_shards(output) else None
+        return mapped(output, whole) if _has_shards(output) else None

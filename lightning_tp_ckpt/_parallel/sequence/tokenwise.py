@@ -17,12 +17,12 @@ from lightning_tp_ckpt._parallel.sequence.shard import (
     RULES,
     TokenShard,
     as_shard,
-    is_in_place,
     own_rows,
     rows_of,
     whole,
 )
 from lightning_tp_ckpt._parallel.styles.collectives import Group, fan_out
+from lightning_tp_ckpt._parallel.whole.calls import is_in_place
 
 _Arguments = Sequence[Any]
 _Keywords = Mapping[str, Any]
@@ -43,7 +43,7 @@ def _elementwise(func: Any, args: _Arguments, kwargs: _Keywords) -> Any:
         return NotImplemented
     largest = max(shards, key=lambda shard: (math.prod(shard.shape[:-1]), shard.ndim, shard.shape[-1]))
     shape, group = largest.shape, largest.values_.group
-    in_place = is_in_place(func.__name__, kwargs)
+    in_place = is_in_place(func, kwargs)
     if not all(_fits(tensor, shape, group) for tensor in tensors) or (in_place and not isinstance(args[0], TokenShard)):
         return NotImplemented
 

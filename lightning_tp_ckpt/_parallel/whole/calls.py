@@ -1,7 +1,7 @@
 """Describes one call of a torch function, and runs it in the way that suits any call: on gathered copies."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
@@ -33,23 +34,8 @@ def name_of(func: Any) -> tuple[str, bool]:
     return name, name == "setitem"
 
 
-def tensors_among(values: Iterable[object]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_among(value)
-    return found
-
-
-def _mapped(value: Any, convert: Callable[[Tensor], object]) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value)
-    if isinstance(value, list | tuple) and tensors_among(value):
-        entries = [_mapped(entry, convert) for entry in value]
-        return type(value)(*entries) if hasattr(value, "_make") else type(value)(entries)
-    return value
+def is_in_place(func: Any, kwargs: Mapping[str, Any]) -> bool:
+    return name_of(func)[1] or bool(kwargs.get("inplace"))
 
 
 @dataclass(slots=True)
@@ -70,20 +56,20 @@ class Call:
 
     @staticmethod
     def of(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
-        name, in_place = name_of(func)
-        tensors, written = tensors_among((*args, *kwargs.values()) if kwargs else args), []
+        name, _ = name_of(func)
+        tensors, written = tensors_of((*args, *kwargs.values()) if kwargs else args), []
         if name.startswith("_fused") or getattr(func, "__module__", None) == dist.all_reduce.__module__:
             written = tensors
-        elif in_place or kwargs.get("inplace"):
-            written = tensors_among(args[:1]) or tensors[:1]
+        elif is_in_place(func, kwargs):
+            written = tensors_of(args[:1]) or tensors[:1]
         elif "out" in kwargs:
-            written = tensors_among([kwargs["out"]])
+            written = tensors_of(kwargs["out"])
         return Call(func, name, args, kwargs, tensors, written)
 
     def on(self, convert: Callable[[Tensor], object]) -> Any:
         """Calls the function with each tensor converted."""
-        args = [_mapped(value, convert) for value in self.args]
-        return self.func(*args, **{key: _mapped(value, convert) for key, value in self.kwargs.items()})
+        args = [mapped(value, convert) for value in self.args]
+        return self.func(*args, **{key: mapped(value, convert) for key, value in self.kwargs.items()})
 
     def result(self, value: Tensor, form: Form) -> Tensor:
         """Returns a result that every rank has whole. It is a DTensor where code written for those would expect one."""
@@ -165,7 +151,7 @@ def on_whole_tensors(call: Call) -> object:
     for key, (tensor, whole, version) in copies.items():
         if key in written or version_of(whole) != version:
             moves.write_back(tensor, whole)
-    form, outputs = Form.of(next(t for t in operands if type(t) is not DTensor)), tensors_among([result])
+    form, outputs = Form.of(next(t for t in operands if type(t) is not DTensor)), tensors_of(result)
 
     def finish(output: Tensor) -> Tensor:
         for tensor in call.tensors:
@@ -180,8 +166,8 @@ def on_whole_tensors(call: Call) -> object:
                 return view
         return call.result(output, form)
 
-    return _mapped(result, finish)
+    return mapped(result, finish)
 
 
 def _again(call: Call, wholes: dict[int, Tensor], viewed: Tensor, place: int, whole: Tensor) -> Tensor:
-    return tensors_among([call.on(lambda tensor: whole if tensor is viewed else wholes.get(id(tensor), tensor))])[place]
+    return tensors_of(call.on(lambda tensor: whole if tensor is viewed else wholes.get(id(tensor), tensor)))[place]

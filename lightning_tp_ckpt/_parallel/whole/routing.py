@@ -14,9 +14,10 @@ from torch._C import DisableTorchFunctionSubclass
 from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._parallel.whole import moves
-from lightning_tp_ckpt._parallel.whole.calls import Call, name_of, needs_root, on_whole_tensors, tensors_among
+from lightning_tp_ckpt._parallel.whole.calls import Call, name_of, needs_root, on_whole_tensors
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, THREAD, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.rules import rule_for
 from lightning_tp_ckpt._sharding import layout
@@ -203,7 +204,7 @@ def _differentiate(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     if func is not torch.autograd.grad:
         if kwargs.get("inputs") is not None:
             kwargs["inputs"] = _each(_edge, inputs := kwargs["inputs"])
-            for tensor in tensors_among([inputs]):
+            for tensor in tensors_of(inputs):
                 tensor.retain_grad()
         return func(_each(gathered, args[0]), *args[1:], **kwargs)
     (outputs, inputs), fills = args, kwargs.pop("materialize_grads", False)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves, reductions
-from lightning_tp_ckpt._parallel.whole.calls import Call, View, is_alias, tensors_among
+from lightning_tp_ckpt._parallel.whole.calls import Call, View, is_alias
 from lightning_tp_ckpt._parallel.whole.loss import cross_entropy
 from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, is_sharded, share_of, wrapped
 from lightning_tp_ckpt._sharding import layout
@@ -121,7 +122,7 @@ def _follow(statistic: Any, values: Sequence[Tensor]) -> None:
 def for_each(call: Call) -> Any:
     """Takes a `foreach` or `fused` function, whose lists may mix all kinds of tensors, in one call."""
     lists = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, list | tuple)]
-    rows = list(zip(*filter(tensors_among, lists), strict=True))
+    rows = list(zip(*filter(tensors_of, lists), strict=True))
     if any(map(needs_grad, call.tensors)):
         return NotImplemented
     forms, shares = [], dict[int, Any]()

@@ -10,10 +10,11 @@ from torch._C import DisableTorchFunctionSubclass, TensorBase
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._deferred.interception import note_use_of_data
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves
-from lightning_tp_ckpt._parallel.whole.calls import Call, View, tensors_among
+from lightning_tp_ckpt._parallel.whole.calls import Call, View
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.routing import as_dtensors, handler_of, run, run_as_dtensors
 from lightning_tp_ckpt._sharding import layout
@@ -81,7 +82,7 @@ class WholeTensor(DTensor):
                 return run(call)
         result = run_as_dtensors(call)
         if not any(type(tensor) is DTensor for tensor in call.tensors):
-            for output in tensors_among([result]):
+            for output in tensors_of(result):
                 mark(output, next(t for t in call.tensors if isinstance(t, WholeTensor)).whole_name)
         return result
 

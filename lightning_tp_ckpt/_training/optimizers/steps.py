@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replaced
-from lightning_tp_ckpt._parallel.whole.calls import tensors_among
 from lightning_tp_ckpt._parallel.whole.edits import Writes
 from lightning_tp_ckpt._parallel.whole.moves import THREAD
 from lightning_tp_ckpt._parallel.whole.tensor import mark
@@ -184,8 +184,7 @@ def _mark_state(optimizer: Optimizer, sharded: Sequence[Tensor]) -> None:
     """Marks the parameters of a model that we have not sharded, and state that a load has made."""
     for number, parameter in enumerate(sharded):
         name = mark(parameter, f"the optimizer's sharded parameter {number}").whole_name
-        state = optimizer.state.get(parameter)
-        for tensor in tensors_among(state.values()) if isinstance(state, dict) else ():
+        for tensor in tensors_of(optimizer.state.get(parameter)):
             mark(tensor, f"the optimizer's state for {name}")
 
 
