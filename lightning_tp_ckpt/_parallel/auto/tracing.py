@@ -117,6 +117,10 @@ class _Watch(TorchFunctionMode):
         if getattr(function, "__name__", "") in ("softmax", "scaled_dot_product_attention"):
             first = args[0] if args else next(iter(kwargs.values()))
             self.last = tuple(first.shape) if isinstance(first, Tensor) and first.ndim > 2 else self.last
+        if kwargs and kwargs.get("enable_gqa"):  # torch's kernel trusts the heads, and a size on trial may be wrong
+            _, keys, values, *_ = tensors_of((args, kwargs))
+            if not keys.numel() or keys.shape[:-1] != values.shape[:-1]:
+                raise ValueError("the keys and values have unequal heads, or none")
         result = function(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.numel() > _MOST_ELEMENTS:
             raise MemoryError
