@@ -6,23 +6,14 @@ from typing import Any
 
 import torch
 from isal.isal_zlib import crc32
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import _random
 
+from lightning_tp_ckpt._base.generators import set_torch_state, torch_state
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._sharding.layout import sharded_axes
 
 own_streams = 0  # how many this process has begun
-
-
-def generator_state(device: torch.device) -> Tensor:
-    """Returns the state of the device's default generator. It is kept on the host, so this never waits."""
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-
-def set_generator_state(state: Tensor, device: torch.device) -> None:
-    torch.cuda.set_rng_state(state, device) if device.type == "cuda" else torch.set_rng_state(state)
 
 
 @contextlib.contextmanager
@@ -33,13 +24,13 @@ def own_stream(place: list[int], device: torch.device) -> Iterator[None]:
     """
     global own_streams
     own_streams += 1
-    state = generator_state(device)
+    state = torch_state(device)
     seed = crc32(repr(place).encode(), crc32(byte_view(state)))
     torch.cuda.manual_seed(seed) if device.type == "cuda" else torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
-        set_generator_state(state, device)
+        set_torch_state(state, device)
         torch.rand(1, device=device)
 
 

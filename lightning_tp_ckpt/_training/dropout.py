@@ -19,12 +19,13 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional as F
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
+from lightning_tp_ckpt._base.generators import set_torch_state, torch_state
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.styles.layers import LayerStyle, OwnTokens, is_linear, is_transposed
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, style_of
-from lightning_tp_ckpt._sharding.draws import generator_state, own_stream, set_generator_state
+from lightning_tp_ckpt._sharding.draws import own_stream
 from lightning_tp_ckpt._sharding.layout import axis_names
 
 _Test = Callable[..., object]
@@ -218,8 +219,8 @@ def realigning_uneven_shards(model: nn.Module, peers: Peers, device: torch.devic
 
     def realign(module: nn.Module, args: object, output: object) -> None:
         if module.training:
-            dist.broadcast(state := generator_state(device), group=peers.host, group_src=0)
-            set_generator_state(state, device)
+            dist.broadcast(state := torch_state(device), group=peers.host, group_src=0)
+            set_torch_state(state, device)
 
     hooks = contextlib.ExitStack()
     for module in modules_in(model) if peers.size > 1 else ():

@@ -1,51 +1,15 @@
 """Keeps the global random generators equal within a replica, and different between replicas."""
 
-import contextlib
 import os
 import random
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from isal.isal_zlib import crc32
 
+from lightning_tp_ckpt._base.generators import capture, restore
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._parallel.dims import ParallelDims
-
-State = dict[str, Any]
-
-
-def capture(device: torch.device) -> State:
-    """Returns the states of all generators, as tensors and numbers that `weights_only=True` accepts."""
-    version, words, gauss = random.getstate()
-    _, keys, *rest = np.random.get_state()
-    state = {
-        "torch": torch.get_rng_state(),
-        "python": (version, torch.from_numpy(np.fromiter(words, np.int64, len(words))), gauss),
-        "numpy": (torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
-    }
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
-
-
-def restore(state: State, device: torch.device) -> None:
-    torch.set_rng_state(state["torch"])
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    keys, at, has_normal, normal = state["numpy"]
-    np.random.set_state(("MT19937", np.array(keys.tolist(), dtype=np.uint32), at, has_normal, normal))
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
-
-
-@contextlib.contextmanager
-def set_aside(device: torch.device) -> Iterator[State]:
-    """Puts all generators back afterwards, so that what the body draws does not change later draws."""
-    state = capture(device)
-    try:
-        yield state
-    finally:
-        restore(state, device)
 
 
 def _torch_digest(device: torch.device) -> int:

@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.generators import set_torch_state, torch_state
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._integrations.transformers.models import is_model
 from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._parallel.whole.moves import data_axes
-from lightning_tp_ckpt._sharding.draws import generator_state, set_generator_state
 
 
 def guard_methods(root: nn.Module) -> None:
@@ -62,8 +62,8 @@ def _generate(name: str, model: Any, /, *args: Any, **kwargs: Any) -> object:
 
 def _share_generator(mesh: DeviceMesh, device: Any) -> None:
     meet("generate on a sharded model", [group := mesh.get_group(mesh.ndim - 1)])
-    dist.broadcast(state := generator_state(device).to(mesh.device_type), group=group, group_src=0)
-    set_generator_state(state.cpu(), device)
+    dist.broadcast(state := torch_state(device).to(mesh.device_type), group=group, group_src=0)
+    set_torch_state(state.cpu(), device)
 
 
 _GUARDS: dict[str, Callable[..., object]] = {

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_tp_ckpt._base.containers import tensors_of
+from lightning_tp_ckpt._base.generators import set_aside
+from lightning_tp_ckpt._base.memory import CPU
 from lightning_tp_ckpt._parallel.auto.stand_ins import StandIn, Unknown, members, noise
 
 Layers = Mapping[str, tuple[int, int]]  # the numbers of inputs and outputs, by path
@@ -138,7 +140,7 @@ def undisturbed() -> Iterator[None]:
             torch.enable_grad(),
             torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng(devices=[]),
+            set_aside(CPU),
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(action="ignore"),
         ):

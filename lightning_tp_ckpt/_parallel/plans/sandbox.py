@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_tp_ckpt._base.containers import tensors_of
+from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import children, walk
 from lightning_tp_ckpt._parallel.plans.calls import Call, frames
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
-from lightning_tp_ckpt._sharding.draws import generator_state, set_generator_state
 
 _PACKAGE = "lightning_tp_ckpt."
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
@@ -87,10 +87,7 @@ def sandbox(call: Call, mesh: DeviceMesh, silenced: Collection[int]) -> Iterator
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for device in {torch.device("cpu"), torch.device(mesh.device_type)}:
-            stack.callback(set_generator_state, generator_state(device), device)
+        stack.enter_context(set_aside(torch.device(mesh.device_type)))
         random.seed(0)
         np.random.seed(0)
         state = state_in([call.module, call.arguments])

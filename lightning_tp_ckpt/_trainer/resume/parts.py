@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import lightning.pytorch as pl
 import torch
 
+from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._checkpoint.metadata import Saved
@@ -18,7 +19,6 @@ from lightning_tp_ckpt._trainer.resume.hook_settings import HookSettings
 from lightning_tp_ckpt._trainer.resume.logged_values import LoggedValues
 from lightning_tp_ckpt._trainer.resume.position import Position
 from lightning_tp_ckpt._trainer.resume.step_state import PendingGradients, StepState
-from lightning_tp_ckpt._training import randomness
 
 _REWINDING = ("random", "counts", "data", "logged", "step")  # recorded before each optimizer step, so they are cheap
 
@@ -97,19 +97,19 @@ class _Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._before_validation: randomness.State | None = None
+        self._before_validation: generators.State | None = None
 
-    def record(self, at: Position | None = None) -> randomness.State:
-        return self._before_validation or randomness.capture(self._device)
+    def record(self, at: Position | None = None) -> generators.State:
+        return self._before_validation or generators.capture(self._device)
 
-    def restore(self, saved: randomness.State) -> None:
-        randomness.restore(saved, self._device)
+    def restore(self, saved: generators.State) -> None:
+        generators.restore(saved, self._device)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """Surrounds a validation, so that training draws the same however often a validation is run."""
         try:
-            with randomness.set_aside(self._device) as self._before_validation:
+            with generators.set_aside(self._device) as self._before_validation:
                 yield
         finally:
             self._before_validation = None

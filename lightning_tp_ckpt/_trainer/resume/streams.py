@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import torch
 
+from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._comm.control.group import ControlGroup
@@ -90,10 +91,10 @@ def own_record(entry: Saved, dims: ParallelDims, device: torch.device) -> Saved:
     if record.get("step"):
         record["step"] = record["step"] | {"other_layout": True}
     if changed:
-        with randomness.set_aside(device):
-            randomness.restore(record["random"], device)
+        with generators.set_aside(device):
+            generators.restore(record["random"], device)
             randomness.branch(dims.stream, device)
-            record["random"] = randomness.capture(device)
+            record["random"] = generators.capture(device)
     return record
 
 

@@ -14,10 +14,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader
 
+from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.compat.data import wrapped_sampler
 from lightning_tp_ckpt._trainer.resume.values import digest, is_data
-from lightning_tp_ckpt._training import randomness
 
 EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
 
@@ -104,11 +104,11 @@ class LoaderState:
 
     def capture(self) -> Saved:
         """Returns all that a shuffle may draw from: the global generators, and `own_states`."""
-        return {"shared": randomness.capture(self._device), "own": self.own_states()}
+        return {"shared": generators.capture(self._device), "own": self.own_states()}
 
     def restore(self, states: Saved | None) -> None:
         if states is not None:
-            randomness.restore(states["shared"], self._device)
+            generators.restore(states["shared"], self._device)
             self.set_own_states(states["own"])
 
     def own_states(self) -> Saved:

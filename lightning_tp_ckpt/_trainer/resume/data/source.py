@@ -16,12 +16,12 @@ from lightning.fabric.utilities.data import sized_len
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.resume.data import sample_order
 from lightning_tp_ckpt._trainer.resume.data.loader_state import LoaderState
 from lightning_tp_ckpt._trainer.resume.data.worker_state import LOST, WorkerStates
 from lightning_tp_ckpt._trainer.resume.values import Differ, checksum, say
-from lightning_tp_ckpt._training import randomness
 
 
 @dataclass
@@ -71,7 +71,7 @@ class DataSource:
         self._from_torchdata = any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__)
         self._state = LoaderState(loader, context.device)
         self._bypassed = False  # a copy of the loader reads the rest of this epoch
-        self._next_random: randomness.State | None = None
+        self._next_random: generators.State | None = None
         self._parts_at_iter: dict[int, tuple[int | None, object]] = {}
         self._restored: Saved | None = None  # between two epochs, until the next one begins
         self._may_be_spent = False  # the parts were given their states from the end of a pass
@@ -89,7 +89,7 @@ class DataSource:
             return iter(())
         if self.saved is not None:
             saved, self.saved = self.saved, None
-            with randomness.set_aside(self._context.device):
+            with generators.set_aside(self._context.device):
                 return self._counted(self._continue(saved))
         if self._bypassed and self._from_torchdata:
             self.loader.load_state_dict({})  # drops the iterator that a save made
@@ -132,7 +132,7 @@ class DataSource:
     def _take(self, batches: Iterator[object]) -> object:
         current = self.current
         if self._next_random is not None:
-            randomness.restore(self._next_random, self._context.device)
+            generators.restore(self._next_random, self._context.device)
             self._next_random = None
         with self._context.reading(self):
             is_first = not current.batches and not current.resized
@@ -180,7 +180,7 @@ class DataSource:
         """Leaves the loader so that its next `iter` begins the epoch that the unbroken run began next."""
         same_replicas = saved["replicas"] == self._context.replicas
         has_state = self._is_stateful and saved["loader"] is not None
-        with randomness.set_aside(self._context.device):
+        with generators.set_aside(self._context.device):
             if has_state and same_replicas:
                 self.loader.load_state_dict(saved["loader"])
                 self.drop_saved_iterator(saved)

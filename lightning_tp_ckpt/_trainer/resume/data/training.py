@@ -11,6 +11,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.distributed.checkpoint.stateful import Stateful
 
+from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._trainer.compat.data import FitLoaders
@@ -19,7 +20,6 @@ from lightning_tp_ckpt._trainer.resume.data.source import DataSource, SourceCont
 from lightning_tp_ckpt._trainer.resume.data.validation import ValidationData
 from lightning_tp_ckpt._trainer.resume.position import Position
 from lightning_tp_ckpt._trainer.resume.values import Differ, checksum, is_same
-from lightning_tp_ckpt._training import randomness
 
 
 class TrainingData:
@@ -35,7 +35,7 @@ class TrainingData:
         self.context = SourceContext(self._device, readers.index, readers.size, differ, self._reading)
         self.validation = ValidationData(trainer, self._device)
         self._sources: list[DataSource] = []
-        self._at_setup: randomness.State | None = None
+        self._at_setup: generators.State | None = None
         self._datamodule_at_start: object = None
         # When Lightning has read a batch ahead, the states from before that read are the ones to save.
         self._before_read: dict[DataSource, Saved] = {}
@@ -109,12 +109,12 @@ class TrainingData:
             return
         with contextlib.ExitStack() as stack:
             if self.is_set_up or saved is not None:  # only a new run's first loaders leave a trace in the generators
-                stack.enter_context(randomness.set_aside(self._device))
+                stack.enter_context(generators.set_aside(self._device))
             if saved is not None and saved["at_setup"]:
-                randomness.restore(saved["at_setup"], self._device)
+                generators.restore(saved["at_setup"], self._device)
                 if trainer.reload_dataloaders_every_n_epochs and math.isfinite(epoch := saved["built_in_epoch"]):
                     stack.enter_context(replaced(trainer.fit_loop.epoch_progress.current, "completed", epoch))
-            self._at_setup = randomness.capture(self._device)
+            self._at_setup = generators.capture(self._device)
             self.context.is_first_setup = not trainer.current_epoch
             stack.callback(setattr, self.context, "is_first_setup", False)
             with self.fit.building(lambda loaders: self._make_sources(loaders, is_early or saved is not None)):
@@ -137,7 +137,7 @@ class TrainingData:
     def _hand_out(self, saved: Saved) -> None:
         if "sources" not in saved:
             if not saved["mid_epoch"] and saved["loaders"]:
-                with randomness.set_aside(self._device):
+                with generators.set_aside(self._device):
                     for source in self._load_state_dicts(saved["loaders"]):
                         source.drop_saved_iterator()
         elif len(saved["sources"]) != len(self._sources):
@@ -157,7 +157,7 @@ class TrainingData:
             source.on_hold, source.epoch_length = False, None
         iterate = functools.partial(self.fit.start_epoch, start, self._sources, must_iterate=was_on_hold)
         if saved is not None:
-            with randomness.set_aside(self._device):
+            with generators.set_aside(self._device):
                 if "sources" in saved:
                     iterate()
                 else:
@@ -190,14 +190,14 @@ class TrainingData:
     def _replay(self, saved: Saved, iterate: Callable[[], None]) -> None:
         """Continues from a record without `sources`, which describes all loaders together and cannot be split."""
         at_iter, at_first_batch = saved["epoch_random"]
-        randomness.restore(at_iter or randomness.capture(self._device), self._device)
+        generators.restore(at_iter or generators.capture(self._device), self._device)
         self._load_state_dicts(saved["loaders"])
         iterate()
         if saved["loaders"]:
             for source in self._sources:
                 source.current.order = None  # it has not counted the samples that are done
         else:
-            randomness.restore(at_first_batch or randomness.capture(self._device), self._device)
+            generators.restore(at_first_batch or generators.capture(self._device), self._device)
             self.fit.skip(saved["fetched"])
 
     def _load_state_dicts(self, states: list[Saved]) -> list[DataSource]:
@@ -219,7 +219,7 @@ class TrainingData:
         if not self.fit.reads_ahead():
             yield
             return
-        self._before_read[source] = source.record() | {"next_random": randomness.capture(self._device)}
+        self._before_read[source] = source.record() | {"next_random": generators.capture(self._device)}
         before = self._datamodule_state()
         yield
         if isinstance(before, dict) and isinstance(after := self._datamodule_state(), dict):
