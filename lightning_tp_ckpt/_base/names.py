@@ -3,6 +3,7 @@
 A resume walks the model dozens of times. With torch's generators that took an eighth of the time for small parameters.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -20,6 +21,11 @@ _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped
 def unwrapped(key: str) -> str:
     """Drops what `torch.compile`, activation checkpointing and FSDP put into a key."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS) if "_mod" in key else key
+
+
+def pattern_of(path: str) -> str:
+    """Names a module and its like in messages, as in "layers.*.mlp"."""
+    return re.sub(r"(^|(?<=\.))\d+\b", "*", path) or "the model"
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:

@@ -82,6 +82,28 @@ def tensors_in(tree: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     return iter([(path, tree)]) if isinstance(tree, Tensor) else walk(tree, Tensor, path=path, depth_first=True)
 
 
+class Contents:
+    """Notes which objects some dicts, lists, sets and deques hold now. Nothing deeper is copied."""
+
+    def __init__(self, containers: Iterable[Any] = ()) -> None:
+        self._saved = [(container, _flat(container)) for container in containers]
+
+    def put_back(self) -> None:
+        """Refills those that have changed."""
+        for container, old in self._saved:
+            if list(map(id, _flat(container))) != list(map(id, old)):
+                container.clear()
+                if isinstance(container, dict):
+                    for key, value in zip(old[::2], old[1::2], strict=True):
+                        container[key] = value
+                else:
+                    container.update(old) if isinstance(container, set) else container.extend(old)
+
+
+def _flat(container: Any) -> list[Any]:
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 

@@ -72,6 +72,13 @@ def sizes_of(mesh: DeviceMesh) -> dict[str, int]:
     return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
 
 
+def from_all(mesh: DeviceMesh, value: T) -> list[T]:
+    """Returns the value of each rank of a mesh with one axis, which may be the user's own."""
+    everyone = [value] * mesh.size()
+    dist.all_gather_object(everyone, value, mesh.get_group())
+    return everyone
+
+
 class Peers:
     """This rank and the others with which it does one thing. All of them must call each method.
 

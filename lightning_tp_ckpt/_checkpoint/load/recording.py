@@ -7,7 +7,7 @@ load code sees the model as it is on one device, and whatever it copies, edits o
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import describe_kind, is_parameter, is_stored_as_read
 from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_modules
+from lightning_tp_ckpt._base.trees import Contents
 from lightning_tp_ckpt._checkpoint.load.whole_tensors import shard_entries
 from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, with_inner_shards
@@ -59,7 +60,7 @@ class Recording:
         self._model, self._scope, self._device = model, scope, device
         self._modules = modules_in(model)
         self.customised = any(map(has_load_code, self._modules))
-        self._attributes = [pair for module in self._modules for pair in _contents(module)] if self.customised else []
+        self._attributes = Contents(_containers(self._modules) if self.customised else ())
         self._before: dict[tuple[int, str], Tensor] = {}
         self._post_hooks: list[tuple[Callable[..., None], nn.Module, KeyLists]] = []
         self._by_original: dict[int, Tensor] = {}
@@ -118,16 +119,11 @@ class Recording:
                 hook(module, keys)
 
     def undo(self) -> None:
-        for container, contents in self._attributes:
-            if isinstance(container, list):
-                container[:] = contents
-            elif type(container).__module__ in ("builtins", "collections"):
-                container.clear()
-                container.update(contents)
+        self._attributes.put_back()
 
     def keep(self) -> None:
         """Gives up `undo`, whose copies hold an RNN's weak references and would block the swap of its parameters."""
-        self._attributes = []
+        self._attributes = Contents()
 
     def _stand_in_for(self, tensor: Tensor) -> Tensor:
         if (stand_in := self._by_original.get(id(tensor))) is not None:
@@ -195,11 +191,11 @@ def _tables(modules: Iterable[nn.Module]) -> Iterator[TensorTable]:
         yield from (module._parameters, module._buffers)  # type: ignore[misc]
 
 
-def _contents(module: nn.Module) -> list[tuple[Any, Any]]:
-    """Pairs a module's attributes, and its lists, sets and dicts, with what they hold. Nothing deeper is copied."""
-    own = vars(module)
-    containers = [own, *(value for value in own.values() if isinstance(value, dict | list | set))]
-    return [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
+def _containers(modules: Iterable[nn.Module]) -> Iterator[object]:
+    """Yields the table of each module's attributes, and the lists, sets and dicts among them."""
+    for module in modules:
+        yield (own := vars(module))
+        yield from (value for value in own.values() if isinstance(value, dict | list | set))
 
 
 @contextlib.contextmanager

@@ -81,7 +81,6 @@ class FsdpPasses:
     def compute_in(self, dtype: torch.dtype | None) -> None:
         """Follows autocast to `dtype`: the matrices that it would cast are gathered in that dtype."""
         if dtype != self._dtype:
-            self.reshard()
             self._dtype = dtype
             self._forget_dtypes()
 

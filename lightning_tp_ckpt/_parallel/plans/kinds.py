@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lightning_tp_ckpt._base.logs import log
-from lightning_tp_ckpt._base.names import modules_in, named_parameters, prefixed_modules, unwrapped
+from lightning_tp_ckpt._base.names import modules_in, named_parameters, pattern_of, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS
 from lightning_tp_ckpt._parallel.plans import remedies
 from lightning_tp_ckpt._parallel.plans.block import Block
@@ -60,7 +60,7 @@ def likeness(block: Block) -> tuple[object, ...]:
         (prefix, type(module), block.styles.get(module), settings(module), shapes(module))
         for prefix, module in prefixed_modules(block.module)
     )
-    place = None if block.is_proposed else remedies.pattern_of(block.path)  # the user's may depend on what is around it
+    place = None if block.is_proposed else pattern_of(block.path)  # the user's may depend on what is around it
     sizes = tuple(tuple(name for _, name, _ in sizes) for sizes in block.sizes)
     return place, block.reason, block.hooked, sizes, parts
 

@@ -3,7 +3,7 @@
 import re
 
 from lightning_tp_ckpt._base.errors import format_list
-from lightning_tp_ckpt._base.names import unwrapped
+from lightning_tp_ckpt._base.names import pattern_of, unwrapped
 from lightning_tp_ckpt._parallel.adapters import base_of
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS, SUMMED
 from lightning_tp_ckpt._parallel.plans.block import Block
@@ -12,10 +12,6 @@ from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KE
 from lightning_tp_ckpt._parallel.styles.layers import features, is_linear
 
 _WHOLE = f"{GATHERED_COLUMNS!r} and {SPLIT_ROWS!r}"
-
-
-def pattern_of(path: str) -> str:
-    return re.sub(r"(^|(?<=\.))\d+\b", "*", path) or "the model"
 
 
 def _member_pattern(path: str) -> str:

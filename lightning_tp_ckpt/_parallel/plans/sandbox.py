@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
-from lightning_tp_ckpt._base.trees import children, walk
+from lightning_tp_ckpt._base.trees import Contents, children, walk
 from lightning_tp_ckpt._parallel.plans.calls import Call, frames
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
@@ -104,7 +104,7 @@ def _keep_tables(state: list[Any], arguments: set[int], stack: contextlib.ExitSt
     """
     tables: list[Any] = [node for node in state if isinstance(node, _CONTAINERS)]
     tables += [vars(node) for node in state if _has_state(node)]
-    stack.callback(_put_back, [(table, _contents(table)) for table in tables])
+    stack.callback(Contents(tables).put_back)
     grads = [(node, node.grad) for node in state if isinstance(node, nn.Parameter)]
     stack.callback(_put_back_gradients, grads)
     for table in tables:
@@ -118,21 +118,6 @@ def _put_back_gradients(saved: list[tuple[nn.Parameter, Tensor | None]]) -> None
     for parameter, grad in saved:
         if parameter.grad is not grad:  # a method has called `zero_grad`
             parameter.grad = grad
-
-
-def _contents(table: Any) -> list[Any]:
-    return [part for item in table.items() for part in item] if isinstance(table, dict) else list(table)
-
-
-def _put_back(saved: list[tuple[Any, list[Any]]]) -> None:
-    for table, old in saved:
-        if list(map(id, _contents(table))) != list(map(id, old)):
-            table.clear()
-            if isinstance(table, dict):
-                for key, value in zip(old[::2], old[1::2], strict=True):
-                    table[key] = value
-            else:
-                table.update(old) if isinstance(table, set) else table.extend(old)
 
 
 def _silence(module: nn.Module, silenced: Collection[int], stack: contextlib.ExitStack) -> None:

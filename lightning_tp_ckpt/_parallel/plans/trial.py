@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import ROWS
+from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.attributes import Attributes
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import Call
@@ -28,20 +29,11 @@ from lightning_tp_ckpt._parallel.sequence.shard import as_shard, rows_of, whole
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._sharding import layout
 
-T = TypeVar("T")
-
 OUTPUT, LAYER, KEPT, INPUT_GRADIENT, GRADIENT = "output", "layer", "kept", "input gradient", "gradient"
 Key = tuple[str, int | str]  # one of those, and a number or a name
 
 _SKETCH = 4096  # a gradient with more elements is kept as its product with a vector
 _LIMIT = 1e4  # masks hold the least number there is
-
-
-def from_all(mesh: DeviceMesh, value: T) -> list[T]:
-    """Returns every rank's value."""
-    everyone = [value] * mesh.size()
-    dist.all_gather_object(everyone, value, mesh.get_group())
-    return everyone
 
 
 @dataclass

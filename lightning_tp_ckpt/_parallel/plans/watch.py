@@ -16,13 +16,13 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, FOR_LAYERS, MatchedPlan
+from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import Call, called_modules, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
-from lightning_tp_ckpt._parallel.plans.trial import from_all
 from lightning_tp_ckpt._parallel.styles.hooks import hooks_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 

@@ -1,6 +1,5 @@
 """Turns `sequence_parallel` on for a sharded model, and keeps what the model returns whole."""
 
-import re
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.logs import log
-from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._base.names import modules_in, pattern_of
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.sequence import tokenwise
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
@@ -26,9 +25,9 @@ def cut_sequences(model: nn.Module) -> None:
     blocks = repeated_blocks(model)
     kinds: dict[object, list[str]] = {}
     for path, block in blocks.items():
-        kinds.setdefault((_pattern(path), type(block), len(_styles_in(block))), []).append(path)
+        kinds.setdefault((pattern_of(path), type(block), len(_styles_in(block))), []).append(path)
     for paths in kinds.values():
-        pattern, block = _pattern(paths[0]) if len(paths) > 1 else paths[0], blocks[paths[0]]
+        pattern, block = pattern_of(paths[0]) if len(paths) > 1 else paths[0], blocks[paths[0]]
         if not any(style.sums_output for style in _styles_in(block)):
             _say(pattern, "the plan gives it no rowwise layer")
         else:
@@ -43,10 +42,6 @@ def cut_sequences(model: nn.Module) -> None:
         ):
             module.register_forward_pre_hook(outputs.enter)
             module.register_forward_hook(outputs.leave, always_call=True)
-
-
-def _pattern(path: str) -> str:
-    return re.sub(r"\.\d+\b", ".*", path)
 
 
 def _styles_in(module: nn.Module) -> list[LocalStyle]:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.styles.layers import Columns, Rows
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
@@ -34,8 +34,7 @@ def show_whole_values(hooked: Mapping[str, tuple[nn.Module, Hooks]], mesh: Devic
     A gather takes all ranks. So where their hooks differ, as after `wandb.watch` on rank 0, those see this rank's part.
     """
     own = {path: [table for table, _ in hooks] for path, (_, hooks) in hooked.items()}
-    everyone = [own] * mesh.size()
-    dist.all_gather_object(everyone, own, mesh.get_group())
+    everyone = from_all(mesh, own)
     for path, (module, hooks) in hooked.items():
         if all(other.get(path) == own[path] for other in everyone):
             for table, key in hooks:

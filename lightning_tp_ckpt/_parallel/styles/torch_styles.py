@@ -10,24 +10,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
 from torch.distributed.tensor._redistribute import Redistribute
 
-
-class _Alias(torch.autograd.Function):
-    """Gives the same memory as a tensor that autograd does not take for a view."""
-
-    @staticmethod
-    def forward(ctx: object, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> Tensor:
-        return grad
+from lightning_tp_ckpt._parallel.styles.collectives import paired
 
 
 def allow_edits(module: nn.Module, args: object, output: object) -> object:
     """`DTensor.to_local` returns a view that must not be edited in place, as `output += residual` would."""
     if torch.compiler.is_compiling() or not isinstance(output, Tensor) or isinstance(output, DTensor):
         return output
-    return _Alias.apply(output) if output.requires_grad else output
+    return paired(output, Tensor.detach, Tensor.detach) if output.requires_grad else output
 
 
 @functools.cache
