@@ -86,6 +86,12 @@ def test_importing_the_package_loads_no_models_of_its_optional_libraries():
     assert PACKAGE in loaded and not {"peft", "transformers.modeling_utils"}.intersection(loaded)
 
 
+def test_no_name_stands_for_two_classes():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / PACKAGE).rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
 def test_no_test_imports_another():
     imported = set().union(*imports_under("tests").values())
     assert [name for name in imported if name.rpartition(".")[2].startswith("test_")] == []

@@ -82,9 +82,9 @@ def _mean(checkpoint: OpenCheckpoint, key: str, values: Sequence[Any]) -> object
     def total(terms: Sequence[TensorSource]) -> TensorSource:
         if (half := len(terms) // 2) == 0:
             return operators.cast(terms[0], wide)
-        return operators.pointwise("add.Tensor", total(terms[:half]), wide, total(terms[half:]))
+        return operators.pointwise_call("add.Tensor", total(terms[:half]), wide, total(terms[half:]))
 
-    mean = operators.pointwise("div.Scalar", total(terms), wide, len(terms))
+    mean = operators.pointwise_call("div.Scalar", total(terms), wide, len(terms))
     return DeferredTensor(operators.cast(mean, dtype), checkpoint.reader.scope)
 
 

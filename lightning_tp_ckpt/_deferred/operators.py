@@ -45,7 +45,7 @@ def _one_element(source: TensorSource) -> torch.Tensor:
     return torch.ones((1,) * len(source.shape), dtype=source.dtype, device="cpu")
 
 
-def pointwise(operator: str, source: TensorSource, dtype: torch.dtype, *more: object) -> TensorSource:
+def pointwise_call(operator: str, source: TensorSource, dtype: torch.dtype, *more: object) -> TensorSource:
     """A pointwise operator with one tensor argument."""
     return Call(operator, (source, *more), (), source.shape, dtype, pointwise=True)
 

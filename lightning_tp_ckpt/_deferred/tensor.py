@@ -106,11 +106,11 @@ class DeferredTensor(Tensor):
         elif isinstance(base, FileTensor) and is_dense(base.shape, base.stride):
             source = FileTensor(base.blob, base.offset + offset * dtype.itemsize, shape, stride, dtype)
         elif dtype.itemsize == base.dtype.itemsize:
-            source = operators.pointwise("view.dtype", views.view(base, shape, stride, offset), dtype, dtype)
+            source = operators.pointwise_call("view.dtype", views.view(base, shape, stride, offset), dtype, dtype)
         else:
             return InMemoryTensor(self.real_view().clone())
-        source = operators.pointwise("conj_physical.default", source, dtype) if self.is_conj() else source
-        return operators.pointwise("neg.default", source, dtype) if self.is_neg() else source
+        source = operators.pointwise_call("conj_physical.default", source, dtype) if self.is_conj() else source
+        return operators.pointwise_call("neg.default", source, dtype) if self.is_neg() else source
 
     def geometry(self) -> tuple[Shape, Shape, int]:
         return tuple(self.shape), self.stride(), int(self.storage_offset())

@@ -17,7 +17,7 @@ from lightning_tp_ckpt._deferred.evaluator import Request
 from lightning_tp_ckpt._deferred.sources import Blob, FileTensor
 from lightning_tp_ckpt._formats.torch.zip_index import Inflater
 from lightning_tp_ckpt._sharding.boxes import Box, Shape, dot, is_dense, span
-from lightning_tp_ckpt._storage.checksums import Checksums
+from lightning_tp_ckpt._storage.checksums import ReadChecksums
 from lightning_tp_ckpt._storage.files import File, LocalFile, RemoteFile
 
 _LOCAL_STEP = 2 * 2**20  # small enough for the CRC to find the bytes still in the CPU's cache
@@ -49,7 +49,7 @@ class RangeReader:
         self._files, self._verify = files, verify
         self._inflater: tuple[Blob, Inflater] | None = None
         self._lock, self._thread = threading.Lock(), threading.local()
-        self.checksums = Checksums(self._read_blob)
+        self.checksums = ReadChecksums(self._read_blob)
 
     def read(self, requests: Iterable[Request]) -> None:
         """Fills each request's tensor. Boxes that are one run of the file are read in place, and together."""

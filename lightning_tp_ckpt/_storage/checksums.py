@@ -19,7 +19,7 @@ Sums = dict[Blob, set[CrcRange]]
 """For each blob, the ranges that were read."""
 
 
-class Checksums:
+class ReadChecksums:
     """Collects the CRCs of what is read. `read_blob(blob, start, view)` gives a check the bytes that nobody read."""
 
     def __init__(self, read_blob: Callable[[Blob, int, memoryview], None]) -> None:

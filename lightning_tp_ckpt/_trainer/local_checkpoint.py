@@ -22,7 +22,7 @@ from lightning_tp_ckpt._checkpoint.local.folders import HostFolder, SaveName
 from lightning_tp_ckpt._checkpoint.local.run_record import RunRecord
 from lightning_tp_ckpt._checkpoint.local.snapshots import PartSnapshot
 from lightning_tp_ckpt._checkpoint.local.source import LocalSource, checked_source, find_saves
-from lightning_tp_ckpt._checkpoint.local.writing import Outcome, write_parts
+from lightning_tp_ckpt._checkpoint.local.writing import WriteResult, write_parts
 from lightning_tp_ckpt._comm.control.group import ControlGroup, collective_timeout
 from lightning_tp_ckpt._trainer.checkpoint_search import Last, durable_folder, newest_last, warn_of_no_last
 from lightning_tp_ckpt._trainer.common import CommonStrategy
@@ -170,7 +170,7 @@ class LocalSaves:
         if control.rank == 0:
             self._report(save, outcome)
 
-    def _report(self, save: SaveName, outcome: Outcome) -> None:
+    def _report(self, save: SaveName, outcome: WriteResult) -> None:
         """Warns when a disk fails, and not again until that changes."""
         if not outcome.problems:
             log.debug(f"Saved the local checkpoint of step {save.step}")

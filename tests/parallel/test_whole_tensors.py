@@ -27,7 +27,7 @@ from torch.nn import functional as F
 from lightning_tp_ckpt import apply_tp_plan, clip_grad_norm_, load_checkpoint, save_checkpoint
 from lightning_tp_ckpt._comm.control import alarm
 from lightning_tp_ckpt._parallel.whole import meeting
-from lightning_tp_ckpt._parallel.whole.meeting import _Watcher
+from lightning_tp_ckpt._parallel.whole.meeting import _StuckDetector
 
 AXES = ("data_parallel", "tensor_parallel")
 
@@ -319,7 +319,7 @@ def test_a_collection_cannot_freeze_a_rank_while_its_stack_is_read():
                 garbage = [threading.local()]  # freeing it takes the lock that the reading holds
                 garbage.append(garbage)
                 del garbage
-                answers.add(_Watcher._main_call(watcher)[1])
+                answers.add(_StuckDetector._main_call(watcher)[1])
         assert answers == {False} and gc.isenabled()
 
     run(1, main, backend=None, deadline=60)

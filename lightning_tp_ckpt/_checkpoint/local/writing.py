@@ -30,7 +30,7 @@ from lightning_tp_ckpt._storage.outputs import DiskOutput
 _CHUNK = 8 * 2**20
 
 
-class Outcome(NamedTuple):
+class WriteResult(NamedTuple):
     is_whole: bool
     problems: dict[int, str]
     """Why each rank that could not write its files could not."""
@@ -56,7 +56,7 @@ def write_parts(
     *,
     keep: SaveName | None,
     copies: int,
-) -> Outcome:
+) -> WriteResult:
     """Removes all of the job's saves but `keep`, and writes the new one. Every rank calls it, inside `together`."""
     everyone = keepers(control.hosts, copies)
     paths = {
@@ -74,7 +74,7 @@ def write_parts(
         is_whole = not any(problems.keys() >= set(ranks) for ranks in everyone)
         if disk.problem or not is_whole:
             disk.discard()
-    return Outcome(is_whole, problems)
+    return WriteResult(is_whole, problems)
 
 
 def _chunks(sections: Sequence[SectionSnapshot], name: str) -> list[Tensor]:

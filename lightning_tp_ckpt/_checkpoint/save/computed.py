@@ -40,7 +40,7 @@ Fetch = tuple[WriteItem, Box]
 """A box of a tensor that the ranks hold, to be brought to a writer in the item's dtype."""
 
 
-class Block(NamedTuple):
+class FetchedBlock(NamedTuple):
     """A run of a tensor's elements: `source` over the `fetches`, or without one the only fetch as it comes."""
 
     fetches: list[Fetch]
@@ -79,9 +79,9 @@ def inputs(item: WriteItem) -> list[WriteItem]:
     return [item.name.inputs[leaf.number] for leaf in leaves if isinstance(leaf, PublishedTensor)]
 
 
-def block(name: Computed, box: Box) -> Block:
+def block(name: Computed, box: Box) -> FetchedBlock:
     fetches: list[Fetch] = []
-    return Block(fetches, _restricted(name.source, box, name.inputs, fetches))
+    return FetchedBlock(fetches, _restricted(name.source, box, name.inputs, fetches))
 
 
 def _restricted(source: TensorSource, box: Box, inputs: Sequence[WriteItem], fetches: list[Fetch]) -> TensorSource:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.memory import byte_view, row_major
 from lightning_tp_ckpt._checkpoint.save import computed
-from lightning_tp_ckpt._checkpoint.save.computed import Block, Computed
+from lightning_tp_ckpt._checkpoint.save.computed import Computed, FetchedBlock
 from lightning_tp_ckpt._comm.planning import stripes
 from lightning_tp_ckpt._comm.planning.planner import Bucket, BucketPlanner, Job, nearest_holder
 from lightning_tp_ckpt._comm.planning.shard_map import Ranks
@@ -148,7 +148,7 @@ class PagePlanner:
             self._grids[key] = boxes, [0, *itertools.accumulate(box.numel * item.dtype.itemsize for box in boxes)]
         return self._grids[key]
 
-    def _blocks(self, page: Page) -> Iterator[tuple[int, int, Block]]:
+    def _blocks(self, page: Page) -> Iterator[tuple[int, int, FetchedBlock]]:
         """Yields what fills a page: the number of an item, an offset in it, and the block that starts there.
 
         An expression is evaluated for whole boxes of its grid, so that its rounding does not depend on the stripes.
@@ -165,7 +165,7 @@ class PagePlanner:
                     yield number, edges[index], computed.block(item.name, boxes[index])
                 continue
             for box in _boxes_between(item.shape, start // item.dtype.itemsize, stop // item.dtype.itemsize):
-                yield number, start, Block([(item, box)])
+                yield number, start, FetchedBlock([(item, box)])
                 start += box.numel * item.dtype.itemsize
 
 

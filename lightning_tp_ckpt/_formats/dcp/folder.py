@@ -13,7 +13,7 @@ from lightning_tp_ckpt._formats.contents import Opened
 from lightning_tp_ckpt._formats.dcp.layouts import in_usual_form
 from lightning_tp_ckpt._formats.dcp.metadata import IndexEntry, KeyPath, ShardPlace, covers, parse
 from lightning_tp_ckpt._formats.dcp.safetensors import shards_in
-from lightning_tp_ckpt._formats.dcp.zstd import Unpacker
+from lightning_tp_ckpt._formats.dcp.zstd import Decompressor
 from lightning_tp_ckpt._formats.folder import Folder
 from lightning_tp_ckpt._formats.ranges import Batching
 from lightning_tp_ckpt._formats.reader import Reader
@@ -97,13 +97,13 @@ def _index_places(folder: Folder, places: Sequence[ShardPlace]) -> Iterator[obje
     To index one takes several short reads at its two ends. From a server those are fetched ahead, many in a request.
     """
     reader, numbered = folder.reader, list(zip(folder.add(place.file for place in places), places, strict=True))
-    unpacker = Unpacker(reader)
+    decompressor = Decompressor(reader)
     for first in range(0, len(places), _ENDS_AT_ONCE):
         windows = [_Window(reader, number, place) for number, place in numbered[first : first + _ENDS_AT_ONCE]]
         reader.ranges.read_ranges([(w.blob, at, view) for w in windows for at, view in w.ends.items()], _FOR_ENDS)
         for window, place in zip(windows, places[first : first + len(windows)], strict=True):
             if place.encoding:
-                yield unpacker.index(window)
+                yield decompressor.index(window)
             else:
                 yield index_zip(reader, window.blob.file, window, window.blob.start)
 

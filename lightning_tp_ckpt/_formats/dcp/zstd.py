@@ -13,7 +13,7 @@ _STEP = 2**20
 _MOST_STREAMS, _MOST_WINDOW = 8, 8 * 2**20
 
 
-class Unpacker:
+class Decompressor:
     """Adds each shard to the reader as a file of its own. A stream only goes forward, so the last few stay open."""
 
     def __init__(self, reader: Reader) -> None:
@@ -39,12 +39,12 @@ class Unpacker:
 
 
 class _Unpacked(File):
-    def __init__(self, packed: File, size: int, unpacker: Unpacker) -> None:
+    def __init__(self, packed: File, size: int, decompressor: Decompressor) -> None:
         super().__init__(packed.name, size)
-        self._packed, self._unpacker = packed, unpacker
+        self._packed, self._decompressor = packed, decompressor
 
     def _read_into(self, offset: int, views: Sequence[memoryview], wanted: int) -> int:
-        return self._unpacker.read_into(self._packed, offset, views)
+        return self._decompressor.read_into(self._packed, offset, views)
 
 
 class _Forward:

@@ -20,7 +20,7 @@ Spans = list[tuple[int, int]]  # the start and the length of each
 
 
 @dataclass
-class Finding:
+class BlockCuts:
     """How to cut an attention or an MLP. Paths are relative to its module, and lists have an entry for each rank.
 
     Attributes:
@@ -76,9 +76,9 @@ def blocks_in(found: Trace, free: Collection[str]) -> list[tuple[list[str], list
     return [(list(columns), rows) for columns, rows in groups.items()]
 
 
-def analyse(found: Trace, layers: Layers, columns: list[str], rows: list[str], degree: int) -> Finding:
+def analyse(found: Trace, layers: Layers, columns: list[str], rows: list[str], degree: int) -> BlockCuts:
     """Finds the cuts that follow from cutting the inputs of `rows`, or else the reason why there are none."""
-    finding = Finding(dict.fromkeys(columns, "colwise") | dict.fromkeys(rows, "rowwise"))
+    finding = BlockCuts(dict.fromkeys(columns, "colwise") | dict.fromkeys(rows, "rowwise"))
     inputs, scores = [tensor for path in rows for tensor in found.inputs[path]], found.scores[rows[0]]
     if scores is not None and scores != found.scores[columns[0]]:
         tokens = sum(math.prod(found.inputs[path][0].shape[:-1]) for path in rows)

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_tp_ckpt._parallel.adapters import base_of
 from lightning_tp_ckpt._parallel.auto import sizes
-from lightning_tp_ckpt._parallel.auto.analysis import Finding, analyse, blocks_in, shared_heads
+from lightning_tp_ckpt._parallel.auto.analysis import BlockCuts, analyse, blocks_in, shared_heads
 from lightning_tp_ckpt._parallel.auto.multihead import is_multihead
 from lightning_tp_ckpt._parallel.auto.stand_ins import StandIn, join, members, noise, originals
 from lightning_tp_ckpt._parallel.auto.tracing import Layers, Trace, good_traces, trace
@@ -31,9 +31,9 @@ class Examiner:
 
     def __init__(self, degree: int) -> None:
         self.adapted: dict[nn.Module, str | None] = {}
-        self._degree, self._findings = degree, dict[Hashable, list[Finding]]()
+        self._degree, self._findings = degree, dict[Hashable, list[BlockCuts]]()
 
-    def findings(self, module: nn.Module, free: Sequence[str], declared: Mapping[str, str]) -> list[Finding]:
+    def findings(self, module: nn.Module, free: Sequence[str], declared: Mapping[str, str]) -> list[BlockCuts]:
         """Returns the blocks that the `free` layers form. `declared` styles serve if the module's stand-in fails."""
         if (key := (_kind_of(module), tuple(free), *declared.items())) not in self._findings:
             self._findings[key] = _examine(module, dict(self.layers_in(module)), free, declared, self._degree)
@@ -69,8 +69,8 @@ def _kind_of(module: nn.Module) -> Hashable:
 
 def _examine(
     module: nn.Module, layers: Layers, free: Sequence[str], declared: Mapping[str, str], degree: int
-) -> list[Finding]:
-    attempts, has_run = list[list[Finding]](), False
+) -> list[BlockCuts]:
+    attempts, has_run = list[list[BlockCuts]](), False
     with contextlib.suppress(Exception):  # it cannot be copied or differentiated
         for whole in itertools.islice(good_traces(module, layers, free), 3):
             attempts.append(findings := _blocks(module, layers, free, whole, degree))
@@ -88,9 +88,9 @@ def _examine(
     return [guess for guess in guesses if guess.head_count or declared or not has_more]
 
 
-def _blocks(module: nn.Module, layers: Layers, free: Sequence[str], whole: Trace, degree: int) -> list[Finding]:
+def _blocks(module: nn.Module, layers: Layers, free: Sequence[str], whole: Trace, degree: int) -> list[BlockCuts]:
     """Returns the blocks that can be cut, and the attention and MLPs that must gather. Other layers are left alone."""
-    findings: list[Finding] = []
+    findings: list[BlockCuts] = []
     for columns, rows in blocks_in(whole, free):
         if not any(path in finding.styles for finding in findings for path in columns + rows):
             finding = _cut(module, layers, whole, columns, rows, degree)
@@ -104,12 +104,14 @@ def _blocks(module: nn.Module, layers: Layers, free: Sequence[str], whole: Trace
     return findings
 
 
-def _gathering(columns: list[str], rows: list[str], why: Finding) -> Finding:
+def _gathering(columns: list[str], rows: list[str], why: BlockCuts) -> BlockCuts:
     styles = dict.fromkeys(columns, "colwise") | dict.fromkeys(rows, "rowwise")
-    return Finding(styles, head_count=why.head_count, reason=why.reason)
+    return BlockCuts(styles, head_count=why.head_count, reason=why.reason)
 
 
-def _cut(module: nn.Module, layers: Layers, whole: Trace, columns: list[str], rows: list[str], degree: int) -> Finding:
+def _cut(
+    module: nn.Module, layers: Layers, whole: Trace, columns: list[str], rows: list[str], degree: int
+) -> BlockCuts:
     """Tries the block as it is, and then with its norms over all features taken out."""
     finding = _tried(module, layers, whole, analyse(whole, layers, columns, rows, degree), degree)
     widths = {(layers[path][1],) for path in columns} | {(layers[rows[0]][0],)}
@@ -125,7 +127,7 @@ def _cut(module: nn.Module, layers: Layers, whole: Trace, columns: list[str], ro
     return finding if second.heads or _tried(module, layers, whole, second, degree).reason else second
 
 
-def _tried(module: nn.Module, layers: Layers, whole: Trace, finding: Finding, degree: int) -> Finding:
+def _tried(module: nn.Module, layers: Layers, whole: Trace, finding: BlockCuts, degree: int) -> BlockCuts:
     if finding.reason is not None:
         return finding
     for narrows in (False, True):
@@ -159,9 +161,9 @@ def _by_shapes(layers: Layers, free: Sequence[str]) -> dict[str, str]:
     return styles | {ends[-1]: "rowwise"}
 
 
-def _from_styles(module: nn.Module, layers: Layers, styles: Mapping[str, str], degree: int) -> Finding:
+def _from_styles(module: nn.Module, layers: Layers, styles: Mapping[str, str], degree: int) -> BlockCuts:
     """Completes a block's styles from the names and shapes of its members, for the first batch's check to judge."""
-    finding = Finding(
+    finding = BlockCuts(
         {path: "rowwise" if "rowwise" in style else style for path, style in styles.items()}, is_guess=True
     )
     own, settings = _others(module, layers), _integers(module, layers)
@@ -193,7 +195,7 @@ def _from_styles(module: nn.Module, layers: Layers, styles: Mapping[str, str], d
     return finding
 
 
-def _likely_sizes(module: nn.Module, layers: Layers, finding: Finding, degree: int) -> list[dict[str, object]]:
+def _likely_sizes(module: nn.Module, layers: Layers, finding: BlockCuts, degree: int) -> list[dict[str, object]]:
     """Returns the counts of heads alone, and then with the width of all heads."""
     settings, width = _integers(module, layers), layers[finding.rows[0]][0]
     named = sizes.by_name(settings, finding, degree)

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from torch import nn
 
 from lightning_tp_ckpt._parallel.auto import styles
-from lightning_tp_ckpt._parallel.auto.analysis import Finding
+from lightning_tp_ckpt._parallel.auto.analysis import BlockCuts
 from lightning_tp_ckpt._parallel.auto.stand_ins import Overridden, join, modules_at
 from lightning_tp_ckpt._parallel.choices import MatchedPlan, parse
 from lightning_tp_ckpt._parallel.plans.block import Block, Sizes
 
 
-def record(plan: MatchedPlan, module: nn.Module, finding: Finding, adapted: Mapping[nn.Module, str | None]) -> None:
+def record(plan: MatchedPlan, module: nn.Module, finding: BlockCuts, adapted: Mapping[nn.Module, str | None]) -> None:
     """Proposes a block. `adapted` names the layer inside each hand-written adapter."""
     block = Block(module, [], is_proposed=True)
     for path, style in finding.styles.items():
@@ -29,7 +29,7 @@ def record(plan: MatchedPlan, module: nn.Module, finding: Finding, adapted: Mapp
     fill(plan, block, finding)
 
 
-def fill(plan: MatchedPlan, block: Block, finding: Finding) -> None:
+def fill(plan: MatchedPlan, block: Block, finding: BlockCuts) -> None:
     """Adds to a block, whose layers have their styles, all else that it needs. Members with a style keep that."""
     module, rank = block.module, plan.mesh.get_local_rank()
     block.reason, block.sizes = finding.reason, [_sizes(module, sizes) for sizes in finding.sizes]
@@ -71,7 +71,7 @@ def fill(plan: MatchedPlan, block: Block, finding: Finding) -> None:
                 block.members.append(owner)
 
 
-def _own_heads(plan: MatchedPlan, finding: Finding, path: str) -> tuple[int, tuple[int, ...]] | None:
+def _own_heads(plan: MatchedPlan, finding: BlockCuts, path: str) -> tuple[int, tuple[int, ...]] | None:
     count, needed = finding.heads.get(path, (0, []))
     return (count, needed[plan.mesh.get_local_rank()]) if count else None
 

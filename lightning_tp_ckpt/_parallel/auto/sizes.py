@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_tp_ckpt._parallel.auto.analysis import Finding
+from lightning_tp_ckpt._parallel.auto.analysis import BlockCuts
 from lightning_tp_ckpt._parallel.auto.tracing import Layers, Trace, trace
 from lightning_tp_ckpt._sharding.layout import chunk
 
@@ -19,7 +19,7 @@ HEAD_WIDTH = re.compile(r"(?!all_).*(head_?(dim|size)|dim_(per_)?head|d_head|d_k
 _MOST_TRIALS = 200
 
 
-def by_name(settings: Mapping[str, object], finding: Finding, degree: int) -> dict[str, object]:
+def by_name(settings: Mapping[str, object], finding: BlockCuts, degree: int) -> dict[str, object]:
     """Returns one rank's values of the attributes around the block's layers that count heads, by name and value."""
     sizes: dict[str, object] = {}
     count = finding.head_count
@@ -34,15 +34,17 @@ def by_name(settings: Mapping[str, object], finding: Finding, degree: int) -> di
     return {path: value for path, value in sizes.items() if value != settings[path]}
 
 
-def head_count(settings: Mapping[str, Any], finding: Finding, layers: Layers) -> int:
+def head_count(settings: Mapping[str, Any], finding: BlockCuts, layers: Layers) -> int:
     """Returns the largest number of heads that the block remembers, or 0."""
     width = layers[finding.rows[0]][0]
     return max(
-        (settings[path] for path in by_name(settings, Finding(finding.styles, head_count=width), width)), default=0
+        (settings[path] for path in by_name(settings, BlockCuts(finding.styles, head_count=width), width)), default=0
     )
 
 
-def search(module: nn.Module, layers: Layers, whole: Trace, finding: Finding, degree: int) -> dict[str, object] | None:
+def search(
+    module: nn.Module, layers: Layers, whole: Trace, finding: BlockCuts, degree: int
+) -> dict[str, object] | None:
     """Returns the sizes with which one rank's part of the block gives its part of `whole`, if there are any.
 
     An attribute is changed only if its name says that it counts heads, or if the result depends on it.
@@ -99,7 +101,7 @@ def _nearest_first(options: list[list[object]]) -> Iterator[list[object]]:
             yield from map(list, itertools.product(*(v[1:] if n in odd else v[:1] for n, v in enumerate(options))))
 
 
-def _results(found: Trace, finding: Finding, part: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
+def _results(found: Trace, finding: BlockCuts, part: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
     return [part(x) for path in finding.rows for x in found.inputs.get(path, ())] + (found.results or [])[:1]
 
 

@@ -12,7 +12,7 @@ from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_mo
 from lightning_tp_ckpt._parallel.plans.block import Block
 
 
-class Attributes:
+class KeptValues:
     """Notes the attributes and buffers of the blocks in `root`, before a call in a sandbox."""
 
     def __init__(self, root: nn.Module, blocks: Sequence[Block]) -> None:

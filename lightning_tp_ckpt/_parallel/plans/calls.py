@@ -13,7 +13,7 @@ from lightning_tp_ckpt._base.names import modules_in
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """A call of `module`, or of one of its methods."""
 
     module: nn.Module
@@ -34,14 +34,14 @@ def called_modules() -> Iterator[nn.Module]:
     return (frame.f_locals["self"] for frame in frames() if frame.f_code is _MODULE_CALL)
 
 
-def calls_around(module: nn.Module) -> list[Call]:
+def calls_around(module: nn.Module) -> list[ModuleCall]:
     """Returns the calls under way that hold all of `module`, from the inside out.
 
     They are read from the stack, so no step pays for them. A method counts if no call of a module is around it, as
     with a `training_step` that calls layers itself. Its variables may have new values by now, so it may fail to run.
     """
-    calls: list[Call] = []
-    methods: list[Call] = []
+    calls: list[ModuleCall] = []
+    methods: list[ModuleCall] = []
     for frame in frames():
         code = frame.f_code
         owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
@@ -49,14 +49,14 @@ def calls_around(module: nn.Module) -> list[Call]:
         if not isinstance(owner, nn.Module) or is_wrapper or module not in set(modules_in(owner)):
             continue
         if code is _MODULE_CALL:
-            calls.append(Call(owner, (frame.f_locals["args"], frame.f_locals["kwargs"])))
+            calls.append(ModuleCall(owner, (frame.f_locals["args"], frame.f_locals["kwargs"])))
             methods.clear()
         elif not methods or code.co_name.endswith("_step"):
             methods += _method_call(owner, frame)
     return calls + methods
 
 
-def _method_call(owner: nn.Module, frame: types.FrameType) -> list[Call]:
+def _method_call(owner: nn.Module, frame: types.FrameType) -> list[ModuleCall]:
     code, (names, rest, keywords, values) = frame.f_code, inspect.getargvalues(frame)
     defined = (inspect.unwrap(vars(kind).get(code.co_name, len)) for kind in type(owner).__mro__[:-1])
     function = next((function for function in defined if getattr(function, "__code__", None) is code), None)
@@ -66,7 +66,7 @@ def _method_call(owner: nn.Module, frame: types.FrameType) -> list[Call]:
         return []
     args = (*(values[name] for name in names[1 : code.co_argcount]), *values.get(rest or "", ()))
     kwargs = {name: values[name] for name in names[code.co_argcount :]} | values.get(keywords or "", {})
-    return [Call(owner, (args, kwargs), function)]
+    return [ModuleCall(owner, (args, kwargs), function)]
 
 
 def pipeline_steps() -> list[str]:

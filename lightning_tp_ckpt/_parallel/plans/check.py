@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import Call
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, smaller
@@ -56,7 +56,7 @@ class Finding:
 
 
 def compare(
-    call: Call,
+    call: ModuleCall,
     mesh: DeviceMesh,
     blocks: Sequence[Block],
     subjects: Sequence[Block],
@@ -136,14 +136,14 @@ def _beyond(differences: dict[Key, float], limits: tuple[float, float]) -> list[
     return sorted(wrong, key=lambda key: (key[0] != OUTPUT, key[0] == KEPT))
 
 
-def compare_inputs(call: Call, mesh: DeviceMesh) -> Finding:
+def compare_inputs(call: ModuleCall, mesh: DeviceMesh) -> Finding:
     """Finds whether all ranks have the same arguments. `wrong` has the first tensor's number if they do not."""
     if (number := _first_difference(tensors_of(call.arguments), mesh)) is None:
         return Finding(Outcome.PASSED)
     return Finding(Outcome.GIVEN_PARTS, wrong=[("input", number)])
 
 
-def _without_filled_caches(call: Call, mesh: DeviceMesh) -> Call:
+def _without_filled_caches(call: ModuleCall, mesh: DeviceMesh) -> ModuleCall:
     """Puts `None` in the place of an object that holds this rank's keys and values, as a reference has all."""
 
     def cleared(value: object) -> object:

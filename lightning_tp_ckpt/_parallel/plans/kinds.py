@@ -20,7 +20,7 @@ from lightning_tp_ckpt._base.names import modules_in, named_parameters, pattern_
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS
 from lightning_tp_ckpt._parallel.plans import remedies
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import Call, calls_around, pipeline_steps
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, calls_around, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome, compare, compare_inputs
 from lightning_tp_ckpt._parallel.plans.outputs import Join
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT
@@ -115,7 +115,9 @@ class Kind:
         self.blocks[block], block.reason = None, self.reason
         block.switch(self.mode)
 
-    def examine(self, block: Block, call: Call | None, *, with_gradients: bool, is_traced: bool = False) -> Finding:
+    def examine(
+        self, block: Block, call: ModuleCall | None, *, with_gradients: bool, is_traced: bool = False
+    ) -> Finding:
         """Checks one block. `call` is `None` if its layers are called from outside its `forward`."""
         if call is None:
             own = Finding(Outcome.UNKNOWN, "its layers are not called from its forward")

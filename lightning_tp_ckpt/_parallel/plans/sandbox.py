@@ -20,7 +20,7 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import Contents, children, walk
-from lightning_tp_ckpt._parallel.plans.calls import Call, frames
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 _PACKAGE = "lightning_tp_ckpt."
@@ -72,7 +72,7 @@ def _has_state(node: object) -> bool:
 
 
 @contextlib.contextmanager
-def sandbox(call: Call, mesh: DeviceMesh, silenced: Collection[int]) -> Iterator["Guard"]:
+def sandbox(call: ModuleCall, mesh: DeviceMesh, silenced: Collection[int]) -> Iterator["Guard"]:
     """Undoes what the body does to the call's module and arguments, and to the generators.
 
     Meanwhile the module is not compiled, and whatever surrounds the call, such as recomputation, sees nothing.

@@ -19,9 +19,9 @@ from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import ROWS
 from lightning_tp_ckpt._parallel.dims import from_all
-from lightning_tp_ckpt._parallel.plans.attributes import Attributes
+from lightning_tp_ckpt._parallel.plans.attributes import KeptValues
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import Call
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall
 from lightning_tp_ckpt._parallel.plans.outputs import Join, narrowed
 from lightning_tp_ckpt._parallel.plans.sandbox import Stopped, Unrepeatable, sandbox
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, noise
@@ -65,7 +65,7 @@ class Trial:
         in_tokens: For each tensor among the arguments, whether `sequence_parallel` had cut it.
     """
 
-    call: Call
+    call: ModuleCall
     mesh: DeviceMesh
     blocks: Sequence[Block]
     trained: Collection[str] | None
@@ -83,7 +83,7 @@ class Trial:
                     _gather_the_rest(block, self.mesh)
                 arguments, leaves = self.values.inputs(self.call.arguments, with_gradients=self.trained is not None)
                 weights = self.values.put_weights(self.call.module, self.trained)
-                logged, attributes = self._listen(run), Attributes(self.call.module, self.blocks)
+                logged, attributes = self._listen(run), KeptValues(self.call.module, self.blocks)
                 precise = torch.autocast(self.mesh.device_type, enabled=False) if self.values.is_precise else None
                 with guard, precise or contextlib.nullcontext(), torch.set_grad_enabled(self.trained is not None):
                     args, kwargs = self._cut(arguments, narrowing) if modes else arguments

@@ -19,7 +19,7 @@ from lightning_tp_ckpt._parallel.choices import COLUMNS, FOR_LAYERS, MatchedPlan
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import Call, called_modules, pipeline_steps
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
@@ -157,7 +157,7 @@ def _without_gradients(form: Any) -> object:
 def _examine(kind: Kind, block: Block, form: Form, arguments: Any, *, is_traced: bool) -> Finding:
     if not (kind.checks or kind.joins or form[3]):  # without the check, only outputs that may be cut are looked at
         return Finding(Outcome.UNKNOWN)
-    call = None if arguments is None else Call(block.module, arguments)
+    call = None if arguments is None else ModuleCall(block.module, arguments)
     return kind.examine(block, call, with_gradients=form[0] and kind.checks, is_traced=is_traced)
 
 

@@ -39,7 +39,7 @@ def is_in_place(func: Any, kwargs: Mapping[str, Any]) -> bool:
 
 
 @dataclass(slots=True)
-class Call:
+class TorchCall:
     """A function and its arguments.
 
     Attributes:
@@ -55,7 +55,7 @@ class Call:
     written: list[Tensor]
 
     @staticmethod
-    def of(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+    def of(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "TorchCall":
         name, _ = name_of(func)
         tensors, written = tensors_of((*args, *kwargs.values()) if kwargs else args), []
         if name.startswith("_fused") or getattr(func, "__module__", None) == dist.all_reduce.__module__:
@@ -64,7 +64,7 @@ class Call:
             written = tensors_of(args[:1]) or tensors[:1]
         elif "out" in kwargs:
             written = tensors_of(kwargs["out"])
-        return Call(func, name, args, kwargs, tensors, written)
+        return TorchCall(func, name, args, kwargs, tensors, written)
 
     def on(self, convert: Callable[[Tensor], object]) -> Any:
         """Calls the function with each tensor converted."""
@@ -83,7 +83,7 @@ class Call:
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-class View(NamedTuple):
+class ViewOrigin(NamedTuple):
     """How a tensor was taken as a view of `root`.
 
     Attributes:
@@ -98,19 +98,19 @@ class View(NamedTuple):
     seen: tuple[object, object]
 
     @staticmethod
-    def of(viewed: Any, replay: Callable[[Tensor], Tensor], is_copy: bool) -> "View":
+    def of(viewed: Any, replay: Callable[[Tensor], Tensor], is_copy: bool) -> "ViewOrigin":
         viewed.has_views, root = True, viewed
         if (earlier := viewed.view_of) is not None:
             root, is_copy, replay = earlier.root, is_copy or earlier.is_copy, _chained(earlier.replay, replay)
         root = root if needs_grad(viewed) or not root.requires_grad else root.detach()
-        return View(root, replay, is_copy, View.state(root))
+        return ViewOrigin(root, replay, is_copy, ViewOrigin.state(root))
 
     @staticmethod
     def state(root: Tensor) -> tuple[object, object]:
         return (Writes.count, version_of(root)), root.grad_fn
 
     def is_outdated(self) -> bool:
-        values, history = View.state(self.root)
+        values, history = ViewOrigin.state(self.root)
         return (self.is_copy and values != self.seen[0]) or (history is not self.seen[1] and torch.is_grad_enabled())
 
 
@@ -118,7 +118,7 @@ def _chained(first: Callable[[Tensor], Tensor], second: Callable[[Tensor], Tenso
     return lambda whole: second(first(whole))
 
 
-def needs_root(tensor: Any, call: Call) -> bool:
+def needs_root(tensor: Any, call: TorchCall) -> bool:
     """Returns whether the tensor is a view that the call must take again from its root, to read or to write it."""
     if (view := getattr(tensor, "view_of", None)) is None:
         return False
@@ -126,7 +126,7 @@ def needs_root(tensor: Any, call: Call) -> bool:
     return (is_written and (view.is_copy or any(map(needs_grad, call.tensors)))) or view.is_outdated()
 
 
-def on_whole_tensors(call: Call) -> object:
+def on_whole_tensors(call: TorchCall) -> object:
     """Runs the call on gathered copies. What it writes to one, or later to a view of one, reaches the shards."""
     copies: dict[int, tuple[DTensor, Tensor, int]] = {}
     wholes: dict[int, Tensor] = {}
@@ -162,12 +162,12 @@ def on_whole_tensors(call: Call) -> object:
                 place = next(number for number, other in enumerate(outputs) if other is output)
                 view = moves.wrapped(output, Form.of(tensor).replicated(output.shape), output.stride())
                 is_copy = is_sharded(tensor) or needs_root(tensor, call)
-                view.view_of = View.of(tensor, functools.partial(_again, call, wholes, tensor, place), is_copy)
+                view.view_of = ViewOrigin.of(tensor, functools.partial(_again, call, wholes, tensor, place), is_copy)
                 return view
         return call.result(output, form)
 
     return mapped(result, finish)
 
 
-def _again(call: Call, wholes: dict[int, Tensor], viewed: Tensor, place: int, whole: Tensor) -> Tensor:
+def _again(call: TorchCall, wholes: dict[int, Tensor], viewed: Tensor, place: int, whole: Tensor) -> Tensor:
     return tensors_of(call.on(lambda tensor: whole if tensor is viewed else wholes.get(id(tensor), tensor)))[place]

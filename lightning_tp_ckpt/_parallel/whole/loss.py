@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_tp_ckpt._parallel.whole import moves
-from lightning_tp_ckpt._parallel.whole.calls import Call
+from lightning_tp_ckpt._parallel.whole.calls import TorchCall
 from lightning_tp_ckpt._parallel.whole.moves import Form
 from lightning_tp_ckpt._sharding.dtensors import all_reduce
 from lightning_tp_ckpt._sharding.layout import chunk
 
 
-def cross_entropy(call: Call) -> Any:
+def cross_entropy(call: TorchCall) -> Any:
     return _on_shards(*call.args, **call.kwargs)
 
 

@@ -36,7 +36,7 @@ _DEVICE_POLLS = 60  # a rank that waits for its device may also be waiting for h
 _OPERATOR_CODE = (f"torch{os.sep}_ops.py", f"torch{os.sep}_library")  # it lies between an operator and its caller
 _WAITING_CODE = (f"torch{os.sep}distributed", f"lightning_tp_ckpt{os.sep}_comm", f"styles{os.sep}collectives.py")
 
-_watchers = weakref.WeakKeyDictionary[dist.ProcessGroup, "_Watcher"]()  # by the default group
+_detectors = weakref.WeakKeyDictionary[dist.ProcessGroup, "_StuckDetector"]()  # by the default group
 
 
 def meet(what: str, groups: Iterable[dist.ProcessGroup], appointment: str | None = None) -> None:
@@ -57,31 +57,31 @@ def meet(what: str, groups: Iterable[dist.ProcessGroup], appointment: str | None
 
 def cancel(appointment: str) -> None:
     """Says that this rank will not come. It does not wait, and has no effect if no other rank comes either."""
-    for watcher in list(_watchers.values()):
+    for detector in list(_detectors.values()):
         with contextlib.suppress(RuntimeError):  # the store is gone
-            watcher.store.add(appointment, watcher.world_size)
+            detector.store.add(appointment, detector.world_size)
 
 
-def watch() -> "_Watcher":
+def watch() -> "_StuckDetector":
     """Starts this rank's thread, once. It must also run on the ranks that stay away from a meeting."""
     assert dist.group.WORLD is not None
-    if dist.group.WORLD not in _watchers:
-        _watchers[dist.group.WORLD] = _Watcher(dist.group.WORLD)
-    return _watchers[dist.group.WORLD]
+    if dist.group.WORLD not in _detectors:
+        _detectors[dist.group.WORLD] = _StuckDetector(dist.group.WORLD)
+    return _detectors[dist.group.WORLD]
 
 
 @contextlib.contextmanager
 def without_time_limit() -> Iterator[None]:
     """Surrounds a loop whose ranks keep calling each other, so that a rank that is not stuck is sure to be late."""
-    watcher = watch()
-    before, watcher.has_limit = watcher.has_limit, False
+    detector = watch()
+    before, detector.has_limit = detector.has_limit, False
     try:
         yield
     finally:
-        watcher.has_limit = before
+        detector.has_limit = before
 
 
-class _Watcher:
+class _StuckDetector:
     """Counts this rank in the store for as long as its main thread stays in one call that waits for other ranks."""
 
     def __init__(self, world: Any) -> None:
@@ -138,8 +138,8 @@ class _Watcher:
 class _Place:
     """Where one set of ranks meets. A meeting that a rank has given up stays open, and its next one takes it over."""
 
-    def __init__(self, watcher: _Watcher, ranks: tuple[int, ...]) -> None:
-        self._watcher, self._ranks, self._side = watcher, ranks, SideGroups.of(ranks)
+    def __init__(self, detector: _StuckDetector, ranks: tuple[int, ...]) -> None:
+        self._detector, self._ranks, self._side = detector, ranks, SideGroups.of(ranks)
         self._arrivals = 0  # how many the store will have counted when all have come for the first time
         self._is_complete = False
         self._held = Counter[str]()
@@ -173,7 +173,7 @@ class _Place:
     def _group(self, what: str, appointment: str | None) -> Any:
         """Connects the ranks when they first meet. They count themselves in the store, since connecting would block."""
         if not self._is_complete:
-            count, size = functools.partial(self._watcher.store.add, f"arrivals {hash(self._ranks)}"), len(self._ranks)
+            count, size = functools.partial(self._detector.store.add, f"arrivals {hash(self._ranks)}"), len(self._ranks)
             self._arrivals = self._arrivals or -(-count(1) // size) * size
             self._wait(what, appointment, lambda: count(0) >= self._arrivals or bool(time.sleep(0.01)))  # type: ignore[func-returns-value]
             self._is_complete = True
@@ -181,13 +181,13 @@ class _Place:
         return self._side.lanes["meetings"]
 
     def _wait(self, what: str, appointment: str | None, have_come: Callable[[], bool]) -> None:
-        watcher, start, polls, stuck = self._watcher, time.monotonic(), 0, 0
-        watcher.is_in_meeting, has_limit = True, watcher.has_limit and self._held[what] < _HABIT and not appointment
+        detector, start, polls, stuck = self._detector, time.monotonic(), 0, 0
+        detector.is_in_meeting, has_limit = True, detector.has_limit and self._held[what] < _HABIT and not appointment
         try:
             while not have_come():
                 if (waited := time.monotonic() - start) < (polls + 1) * _POLL_SECONDS:
                     continue
-                is_hopeless = watcher.store.add(appointment or "stuck", 0) >= watcher.world_size
+                is_hopeless = detector.store.add(appointment or "stuck", 0) >= detector.world_size
                 polls, stuck = polls + 1, stuck + 1 if is_hopeless else 0
                 if stuck >= _STUCK_POLLS:
                     raise _apart(what, "the others have gone on without it")
@@ -198,7 +198,7 @@ class _Place:
                 raise
             raise _apart(what, "another rank has failed or ended") from error
         finally:
-            watcher.is_in_meeting = False
+            detector.is_in_meeting = False
 
 
 @functools.cache

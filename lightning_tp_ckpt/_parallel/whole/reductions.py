@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
-from lightning_tp_ckpt._parallel.whole.calls import Call
+from lightning_tp_ckpt._parallel.whole.calls import TorchCall
 from lightning_tp_ckpt._parallel.whole.moves import Form, is_sharded, share_of, wrapped
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.layout import local, sharded_axes, sharded_dim, with_dims
@@ -45,7 +45,7 @@ def _norm_options(
     return 2 if order in (None, "fro") else order, dim, keepdim, dtype
 
 
-def reduction(call: Call) -> Any:
+def reduction(call: TorchCall) -> Any:
     """Takes a sum, a mean or a norm, in at least 32 bits: of each shard, and then of the ranks' results."""
     tensor, is_norm = call.tensors[0], call.name.endswith("norm")
     if len(call.tensors) > 1 or not (isinstance(tensor, DTensor) and is_sharded(tensor)):
@@ -90,7 +90,7 @@ def _has_empty_shards(tensor: DTensor) -> bool:
     return 0 in layout.local_shape(cuts, tuple(cut.ways - 1 for cut in cuts.cuts))
 
 
-def extreme(call: Call) -> Any:
+def extreme(call: TorchCall) -> Any:
     """Takes `max`, `min`, `any` or `all` of all elements."""
     tensor = call.tensors[0]
     if len(call.args) > 1 or call.kwargs:
@@ -104,7 +104,7 @@ def extreme(call: Call) -> Any:
     return call.result(call.func(parts.to(part.dtype)), form)
 
 
-def norms(call: Call) -> Any:
+def norms(call: TorchCall) -> Any:
     """Takes `_foreach_norm`, as torch's clipping calls it, with one all-reduce for each way of sharding."""
     order, *_ = (*call.args[1:], call.kwargs.get("ord", 2))
     cut = [tensor for tensor in call.tensors if isinstance(tensor, DTensor) and is_sharded(tensor)]

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._parallel.whole import moves
-from lightning_tp_ckpt._parallel.whole.calls import Call, name_of, needs_root, on_whole_tensors
+from lightning_tp_ckpt._parallel.whole.calls import TorchCall, name_of, needs_root, on_whole_tensors
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, THREAD, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.rules import rule_for
 from lightning_tp_ckpt._sharding import layout
@@ -116,11 +116,11 @@ def _compute(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return _compute(func, args, {**kwargs, "requires_grad": False}).requires_grad_()
     if getattr(func, "__module__", None) == nn.init.__name__:
         with torch.no_grad():
-            return run(Call.of(func, args, kwargs))
-    return run(Call.of(func, args, kwargs))
+            return run(TorchCall.of(func, args, kwargs))
+    return run(TorchCall.of(func, args, kwargs))
 
 
-def run(call: Call) -> Any:
+def run(call: TorchCall) -> Any:
     targets = [tensor for tensor in call.written if is_marked(tensor)]
     if not targets and _is_for_dtensors(call):
         return run_as_dtensors(call)
@@ -133,7 +133,7 @@ def run(call: Call) -> Any:
     return on_whole_tensors(call) if result is NotImplemented else result
 
 
-def _draw_slice(call: Call) -> Any:
+def _draw_slice(call: TorchCall) -> Any:
     """Fills this rank's slice with numbers that follow from its position, so replicas agree and shards differ."""
     if len(call.tensors) > 1 or not call.written:
         return NotImplemented
@@ -144,7 +144,7 @@ def _draw_slice(call: Call) -> Any:
     return result
 
 
-def _is_for_dtensors(call: Call) -> bool:
+def _is_for_dtensors(call: TorchCall) -> bool:
     """Returns whether a bare DTensor takes part, unless it is cut as the other operands are, as a loaded moment is."""
     if not any(type(tensor) in (DTensor, DeferredTensor) for tensor in call.tensors):
         return False
@@ -153,14 +153,14 @@ def _is_for_dtensors(call: Call) -> bool:
     return form.kind.stays_dtensor and not (is_alike and layout.sharded_axes(form.placements))
 
 
-def _is_ready(tensor: Tensor, call: Call) -> bool:
+def _is_ready(tensor: Tensor, call: TorchCall) -> bool:
     """Returns whether the tensor's own memory holds its values on this rank."""
     if not isinstance(tensor, DTensor):
         return True
     return not (any(placement.is_partial() for placement in tensor.placements) or needs_root(tensor, call))
 
 
-def run_as_dtensors(call: Call) -> Any:
+def run_as_dtensors(call: TorchCall) -> Any:
     with as_dtensors(call.tensors):
         return call.func(*call.args, **call.kwargs)
 

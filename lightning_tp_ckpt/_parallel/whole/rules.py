@@ -16,14 +16,14 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves, reductions
-from lightning_tp_ckpt._parallel.whole.calls import Call, View, is_alias
+from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin, is_alias
 from lightning_tp_ckpt._parallel.whole.loss import cross_entropy
 from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, is_sharded, share_of, wrapped
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.layout import local, sharded_dim, with_dims
 
-Rule = Callable[[Call], Any]
+Rule = Callable[[TorchCall], Any]
 
 # Elementwise, although torch has no operator of that name with the tag for it.
 _ELEMENTWISE = (
@@ -81,7 +81,7 @@ def _share(operand: Tensor, form: Form | None, action: str) -> Tensor:
     return needed.part_of(operand if needed.fits(operand) else moves.gathered(operand, action))
 
 
-def elementwise(call: Call) -> Any:
+def elementwise(call: TorchCall) -> Any:
     target = call.written[0] if call.written else None
     if THREAD.in_step and target is not None:
         _follow(target, call.tensors[1:])
@@ -119,7 +119,7 @@ def _follow(statistic: Any, values: Sequence[Tensor]) -> None:
         layout.rebind(statistic, moves.scattered(local(statistic), Form.of(alike[0])))
 
 
-def for_each(call: Call) -> Any:
+def for_each(call: TorchCall) -> Any:
     """Takes a `foreach` or `fused` function, whose lists may mix all kinds of tensors, in one call."""
     lists = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, list | tuple)]
     rows = list(zip(*filter(tensors_of, lists), strict=True))
@@ -144,14 +144,14 @@ def for_each(call: Call) -> Any:
     return [wrapped(r.contiguous(), form) if form else r for r, form in zip(results, forms, strict=True)]
 
 
-def outer_product(call: Call) -> Any:
+def outer_product(call: TorchCall) -> Any:
     first, second = call.args if len(call.args) == len(call.tensors) == 2 else (None, None)
     if first is None or second is None or min(first.ndim, second.ndim) < 2 or first.shape[-1] * second.shape[-2] != 1:
         return NotImplemented
     return first * second
 
 
-def equal(call: Call) -> Any:
+def equal(call: TorchCall) -> Any:
     """Communicates only for two different tensors of one shape, since `BaseFinetuning` compares all pairs."""
     first, second = call.tensors
     return first is second or (first.shape == second.shape and bool((first == second).all()))
@@ -164,7 +164,7 @@ def _outline(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), device="meta", dtype=tensor.dtype)
 
 
-def view(call: Call) -> Any:
+def view(call: TorchCall) -> Any:
     """Takes a view in which each cut dim survives, or is merged with or split into dims that follow it."""
     tensor, rest = call.tensors[0], call.args[1:]
     if not (call.args and call.args[0] is tensor and isinstance(tensor, DTensor) and is_sharded(tensor)):
@@ -194,7 +194,7 @@ def view(call: Call) -> Any:
         sizes[new] = share.shape[dim] * seen.shape[new] // tensor.shape[dim]
     form = form._replace(placements=with_dims(form.placements, dims), shape=seen.shape)
     result = wrapped(share.view(sizes) if is_reshape else replay(share), form, seen.stride())
-    result.view_of = View.of(tensor, replay, is_copy=False)
+    result.view_of = ViewOrigin.of(tensor, replay, is_copy=False)
     return result
 
 
@@ -210,7 +210,7 @@ def _new_dim(tensor: Tensor, seen: Tensor, dim: int, cuts: Sequence[layout.Cut])
     return None
 
 
-def _pick_rows(call: Call, tensor: DTensor, index: Sequence[object]) -> Any:
+def _pick_rows(call: TorchCall, tensor: DTensor, index: Sequence[object]) -> Any:
     """Takes `logits[mask]`: an index of tensors or lists that leaves the last dim, which is the only one cut."""
     form, last = Form.of(tensor), tensor.ndim - 1
     if form.kind.stays_dtensor or any(sharded_dim(p) not in (None, last) for p in form.placements):
@@ -226,7 +226,7 @@ def _pick_rows(call: Call, tensor: DTensor, index: Sequence[object]) -> Any:
     return wrapped(share.contiguous(), form._replace(placements=placements, shape=(*share.shape[:-1], form.shape[-1])))
 
 
-def _extreme(call: Call) -> Any:
+def _extreme(call: TorchCall) -> Any:
     return elementwise(call) if call.name in ("max", "min") and len(call.tensors) == 2 else reductions.extreme(call)
 
 

@@ -14,7 +14,7 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._deferred.interception import note_use_of_data
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves
-from lightning_tp_ckpt._parallel.whole.calls import Call, View
+from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.routing import as_dtensors, handler_of, run, run_as_dtensors
 from lightning_tp_ckpt._sharding import layout
@@ -46,7 +46,7 @@ class WholeTensor(DTensor):
 
     whole_name = "a sharded tensor"
     stays_dtensor = True
-    view_of: View | None = None
+    view_of: ViewOrigin | None = None
     has_views = False
 
     # Loads and optimizers read these for thousands of tensors.
@@ -76,7 +76,7 @@ class WholeTensor(DTensor):
         """Takes the operators that torch's own C++ code calls, as autograd does when it adds up gradients."""
         if func is torch.ops.aten.detach.default:
             return args[0].detach()
-        call = Call.of(func, args, kwargs or {})
+        call = TorchCall.of(func, args, kwargs or {})
         if any(t.ndim and not isinstance(t, DTensor) for t in call.tensors) or call.name == "_local_scalar_dense":
             with torch.no_grad():
                 return run(call)
@@ -130,7 +130,7 @@ class WholeTensor(DTensor):
         self.has_views = alias.has_views = True
         if (view := self.view_of) is not None and view.is_copy:
             root = view.root.detach() if view.root.requires_grad else view.root
-            alias.view_of = view._replace(root=root, seen=view.seen if view.is_outdated() else View.state(root))
+            alias.view_of = view._replace(root=root, seen=view.seen if view.is_outdated() else ViewOrigin.state(root))
         return alias
 
     @property
