@@ -1,7 +1,9 @@
 """`tp_plan="auto"` on modules of no library, against a copy that is not sharded."""
 
 import functools
+import random
 
+import numpy as np
 import pytest
 import torch
 from support.jobs.auto import trains_alike
@@ -146,7 +148,7 @@ def test_a_dict_mixes_auto_with_styles():
 def test_looking_at_a_model_leaves_no_trace():
     class Counting(own.Gated):
         def forward(self, x):
-            self.calls.append(torch.rand(()))
+            self.calls.append(torch.rand(()) + random.random() + np.random.rand())
             self.last = x
             return super().forward(x)
 
@@ -154,9 +156,10 @@ def test_looking_at_a_model_leaves_no_trace():
         model, seen = Counting(), []
         model.calls = []
         model.up.register_forward_hook(lambda *_: seen.append(1))
-        state = torch.get_rng_state()
+        state, _, _ = torch.get_rng_state(), random.seed(1), np.random.seed(1)
         with torch.inference_mode():
             apply_tp_plan(model, world_mesh(), "auto")
+        assert (random.random(), np.random.rand()) == (random.Random(1).random(), np.random.RandomState(1).rand())
         is_cut = model.down.weight.to_local().shape == (WIDTH, 24)
         return is_cut, model.calls, seen, hasattr(model, "last"), torch.equal(state, torch.get_rng_state())
 
