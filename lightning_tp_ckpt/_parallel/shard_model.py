@@ -25,6 +25,7 @@ from lightning_tp_ckpt._parallel.replicas import make_copies_equal
 from lightning_tp_ckpt._parallel.styles.finishing import finish_styles
 from lightning_tp_ckpt._parallel.ties import TieKeeper
 from lightning_tp_ckpt._parallel.tp_plan import apply_plan
+from lightning_tp_ckpt._parallel.whole import meeting
 from lightning_tp_ckpt._parallel.whole.heads import cut_logits
 from lightning_tp_ckpt._parallel.whole.marking import mark_model, marking
 
@@ -97,10 +98,12 @@ def shard_model(
             with _together(layout, ties):
                 shard_over_replicas(model, layout)
                 ties.tie_again()
+            meeting.connect(layout.sharers.group)
     if recipe.loss_parallel:
         cut_logits(model, mesh)
     mark_model(model, expects_fsdp=isinstance(layout, DeviceMesh))
     finish_styles(ties, sequence_parallel=recipe.sequence_parallel)
+    meeting.connect(ties.mesh.get_group())
     for adapter in SHARDING_ADAPTERS:
         adapter.after_sharding(model, mesh)
     now = _buffers(model) if buffers else ()

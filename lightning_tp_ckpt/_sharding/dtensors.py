@@ -46,6 +46,11 @@ def is_traced() -> bool:
     return functional._are_we_tracing()
 
 
+def is_below_compiler() -> bool:
+    """Returns whether this runs inside a function that was given to `torch.compile`, in its graph or between two."""
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
 def all_reduce(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int], op: Any = dist.ReduceOp.SUM) -> Tensor:
     """Reduces a contiguous tensor along these axes, and returns it: in place, except in compiled code."""
     for axis in axes if tensor.numel() and not tensor.is_meta else ():

@@ -17,6 +17,7 @@ from lightning_tp_ckpt._comm.control.gloo import sparse_groups
 from lightning_tp_ckpt._comm.control.group import collective_timeout
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.holders import Holders
+from lightning_tp_ckpt._parallel.passes import begin_pass
 from lightning_tp_ckpt._parallel.replicas import BufferSync, copy_among
 from lightning_tp_ckpt._sharding.draws import track_dtensors
 from lightning_tp_ckpt._training import dropout
@@ -115,7 +116,7 @@ class TrainedModel(contextlib.ExitStack):
         vars(model)[_ATTRIBUTE] = self  # the model holds us, so that nothing of ours keeps a model alive
         # A model that is not cut may run on one rank alone.
         is_cut = any(isinstance(p, DTensor) and holders.group(p, dims.tensor) is None for p in model.parameters())
-        self._aligns = is_cut and self.run.batch_sync is not None
+        self._aligns = is_cut and dims.same_stream.size > 1 and self.run.batch_sync is not None
         self.enter_context(run_first(model.register_forward_pre_hook(_before_forward)))
         self.gradients.on_step = self._on_step
         adapt_optimizers_of(model)
@@ -127,8 +128,8 @@ class TrainedModel(contextlib.ExitStack):
         self.gradients.watch()
         track_dtensors(self.run.dims.mesh)
         self.run.streams.branch_off()
-        if self._aligns:
-            self.run.streams.align()
+        if self._aligns and not begin_pass(self.run.dims.same_stream.group.group_name, self.run.streams.checksum()):
+            self.run.streams.follow_first()
 
     def _on_step(self) -> None:
         self.sync_buffers()

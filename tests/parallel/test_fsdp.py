@@ -179,6 +179,20 @@ def test_nothing_passes_between_groups_while_gradients_accumulate_and_gathers_fo
     assert torch.tensor([own[1] for own in ranks]).mean(0).tolist() == pytest.approx(losses, abs=1e-5)
 
 
+def test_a_head_may_compute_in_32_bits_under_mixed_precision():
+    class Exact(Net):
+        def forward(self, tokens):
+            hidden = self.blocks[1](self.blocks[0](self.embed(tokens)))
+            with torch.autocast("cpu", enabled=False):
+                return self.head(hidden.float())
+
+    def main(_=None):
+        fit(model := Exact(), HSDP, precision="bf16-mixed", max_steps=1)
+        return model.losses[0]
+
+    assert sum(run(2, main)) / 2 == pytest.approx(alone(main), abs=1e-5)
+
+
 def test_stages_averaged_weights_an_early_optimizer_and_an_exact_resume():
     class Early(Validating):
         def __init__(self):

@@ -1,6 +1,7 @@
 """`sequence_parallel` changes what a rank keeps and sends, and no result."""
 
 import copy
+import dataclasses
 import functools
 
 import peft
@@ -175,6 +176,23 @@ def test_with_fsdp_accumulation_and_mixed_precision_in_a_trainer():
 
     for found, truth, tolerance in zip(run(4, main)[3], alone(main), (1e-6, 2e-3), strict=True):
         assert_same(found, truth, tolerance)
+
+
+def test_a_dataclass_that_the_model_returns_holds_plain_tensors():
+    @dataclasses.dataclass
+    class Output:
+        hidden: torch.Tensor
+
+    class Encoder(Net):
+        def forward(self, tokens):
+            return Output(self.blocks[0](self.embed(tokens)))
+
+    def main(_):
+        hidden = apply_tp_plan(Encoder(), world_mesh(), PLAN, sequence_parallel=True)(tokens()[0]).hidden
+        assert type(hidden) is torch.Tensor
+        assert_same(hidden.detach(), Encoder()(tokens()[0]).hidden.detach(), 1e-5)
+
+    run(2, main)
 
 
 def test_a_block_that_cannot_take_it_says_so():

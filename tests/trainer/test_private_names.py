@@ -98,7 +98,7 @@ TORCH = {
     "torch:_C": """
         _current_autograd_node _current_graph_task_id _disabled_torch_function_impl _set_conj _set_neg
         _set_throw_on_mutable_data_ptr TensorBase._make_subclass DisableTorchFunctionSubclass
-        _is_alias_of _is_fwd_grad_enabled _dispatch_keys DispatchKeySet.raw_repr""",
+        _are_functorch_transforms_active _is_alias_of _is_fwd_grad_enabled _dispatch_keys DispatchKeySet.raw_repr""",
     "torch:_utils": """
         _rebuild_parameter(data,requires_grad,backward_hooks) _validate_loaded_sparse_tensors
         _rebuild_tensor_v2(storage,storage_offset,size,stride,requires_grad,backward_hooks)
@@ -124,7 +124,7 @@ TORCH = {
     "torch.distributed.tensor._api": "_FromTorchTensor _ToTorchTensor",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.distributed.tensor._redistribute": "Redistribute",
-    "torch.distributed.distributed_c10d": "_get_default_store _world.pg_names",
+    "torch.distributed.distributed_c10d": "_get_default_store _resolve_process_group _world.pg_names",
     "torch.distributed.tensor._random": "_rng_tracker OffsetBasedRNGTracker._distribute_region(self,spec)",
     "torch.distributed.tensor.parallel": "ParallelStyle._apply(self,module,device_mesh)",
     "torch.distributed.tensor.placement_types": "_StridedShard",

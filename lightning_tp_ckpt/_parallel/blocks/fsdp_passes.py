@@ -20,6 +20,7 @@ from lightning_tp_ckpt._base.memory import gradient_state
 from lightning_tp_ckpt._base.names import is_scripted
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.styles.layers import is_linear
+from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.layout import local
 
 _ATTRIBUTE = "_tp_ckpt_fsdp"
@@ -79,7 +80,10 @@ class FsdpPasses:
         return True
 
     def compute_in(self, dtype: torch.dtype | None) -> None:
-        """Follows autocast to `dtype`: the matrices that it would cast are gathered in that dtype."""
+        """Follows autocast to `dtype`: the blocks' matrices that it would cast are gathered in that dtype.
+
+        Those outside the blocks are not, since a head or an embedding of time often runs with autocast turned off.
+        """
         if dtype != self._dtype:
             self._dtype = dtype
             self._forget_dtypes()
@@ -117,8 +121,8 @@ class FsdpPasses:
         for group in self._groups:
             largest = max(record.sharded_param.numel() for record in group.fsdp_params)
             for record in group.fsdp_params:
-                is_cast = self._dtype and _is_cast(record, group) and record.sharded_param.numel() * _SMALL >= largest
-                dtypes = (self._dtype, torch.float32) if is_cast else ()
+                is_large = group.modules[0] is not self._root and record.sharded_param.numel() * _SMALL >= largest
+                dtypes = (self._dtype, torch.float32) if self._dtype and is_large and _is_cast(record) else ()
                 record.init_dtype_attrs(MixedPrecisionPolicy(*dtypes))
         self._is_set_up = True
 
@@ -190,7 +194,7 @@ class FsdpPasses:
         if not now and self._dims.mesh.device_type != "cpu":
             return
         path, self._path = self._path, 0
-        if self._dims.sharers.differ([path])[0]:
+        if not meet_routinely("a call of a model under fsdp_size", self._dims.sharers.group, path):
             raise ValueError(
                 "with fsdp_size, the replicas gather weights together, but they have called different modules. Make "
                 "them all call the same ones: turn layerdrop off, and give a part that a batch skips a dummy input."
@@ -240,12 +244,12 @@ def _groups_of(state: Any) -> list[Any]:
     return vars(state).get("_fsdp_param_groups") or [*filter(None, [vars(state).get("_fsdp_param_group")])]
 
 
-def _is_cast(record: Any, group: Any) -> bool:
+def _is_cast(record: Any) -> bool:
     """Whether autocast would cast the parameter wherever it is used: the matrix of a layer, or a stack of experts."""
     info, parameter = record._module_info, record.sharded_param
     if parameter.dtype != torch.float32 or parameter.ndim < 2:
         return False
-    is_stack = parameter.ndim == 3 and len(parameter) > 1 and not passes_of(group.modules[0])
+    is_stack = parameter.ndim == 3 and len(parameter) > 1
     return is_stack or all(is_linear(m) or isinstance(m, nn.Conv2d) for m in (info.module, *info.shared_modules))
 
 

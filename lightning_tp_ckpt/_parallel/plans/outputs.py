@@ -15,6 +15,7 @@ from lightning_tp_ckpt._base.containers import mapped
 from lightning_tp_ckpt._parallel.plans.calls import called_modules
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._parallel.styles.collectives import Group
+from lightning_tp_ckpt._parallel.whole.meeting import meet
 
 
 class Join(NamedTuple):
@@ -81,7 +82,13 @@ class _JoinLater(torch.autograd.Function):
             shape[join.dim] = join.size if join.size % group[1] else shape[join.dim] * group[1]
         result = Tensor._make_wrapper_subclass(Unjoined, shape, dtype=own.dtype, device=own.device)
         values = own.detach()
-        result.fetch = functools.cache(lambda: join.whole(values, group).contiguous())
+
+        @functools.cache
+        def fetch() -> Tensor:
+            meet("reading an output that each head has (such as attention weights)", [group[0]])
+            return join.whole(values, group).contiguous()
+
+        result.fetch = fetch
         return result
 
     @staticmethod

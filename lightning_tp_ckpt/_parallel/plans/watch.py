@@ -17,6 +17,7 @@ from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, FOR_LAYERS, MatchedPlan
 from lightning_tp_ckpt._parallel.dims import from_all
+from lightning_tp_ckpt._parallel.passes import enter_block
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
@@ -25,6 +26,7 @@ from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likene
 from lightning_tp_ckpt._parallel.plans.outputs import Join
 from lightning_tp_ckpt._parallel.styles.hooks import hooks_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
+from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 
 Form = tuple[bool, bool, Hashable, int]  # with gradients; in training; the arguments; the number of outputs
 
@@ -48,6 +50,7 @@ class Watcher:
         self._unchecked: tuple[Form, Finding] | None = None
         block.module.register_forward_pre_hook(self._before, with_kwargs=True)
         self._is_running = False
+        self._number: int | None = None
         columns = [member for member, style in block.styles.items() if style in (*COLUMNS, "ColwiseParallel")]
         for layer in columns if block.is_proposed else columns[:1]:
             if layer is not block.module:
@@ -61,10 +64,22 @@ class Watcher:
             run_first(handle)  # so that the user's hooks see whole outputs
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
+        if not is_below_compiler():
+            self._enter(args)
         narrowing, _ = self._verdict(module, (args, kwargs))
         if not torch.compiler.is_compiling():
             self._is_running = True
         return outputs.narrowed((args, kwargs), narrowing, self.kind.group) if narrowing else None
+
+    def _enter(self, args: Arguments) -> None:
+        if torch._C._are_functorch_transforms_active():
+            raise ValueError(
+                f"{self.block.path or 'the model'} is sharded, and cannot run inside torch.func's grad, vmap or jvp. "
+                "Use torch.autograd.grad and a loop, or leave that module out of the plan."
+            )
+        is_real = not (args and isinstance(args[0], Tensor) and args[0].is_meta)
+        if is_real and torch._C._current_graph_task_id() < 0:  # else it is recomputed
+            self._number = enter_block(self._number, self.kind.group[0])
 
     def _before_layer(self, layer: nn.Module, args: Arguments) -> None:
         """Notices a layer that is called from outside the block's `forward`."""

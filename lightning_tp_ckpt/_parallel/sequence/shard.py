@@ -21,6 +21,7 @@ from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._parallel.styles.collectives import Group, paired
 from lightning_tp_ckpt._parallel.whole.calls import is_in_place
+from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._sharding.layout import chunk
 
 aten = torch.ops.aten
@@ -57,10 +58,11 @@ class TokenShard(Tensor):
         whole, group = self.values_.whole, self.values_.group
         return self.values_.rows if whole is None else whole.narrow(0, *chunk(len(whole), *group[1:]))
 
-    def _gathered(self, *, keep: bool) -> Tensor:
+    def _gathered(self, action: str, *, keep: bool) -> Tensor:
         values, shape = self.values_, shape_of(self)
         whole = values.whole
         if whole is None:
+            _meet(self, action)
             whole = collectives.all_gather(values.rows, values.group, math.prod(shape[:-1]), 0)
         if keep and not (values.is_compiled and _is_in_compiler()):  # a graph cannot change its input so
             values.whole = whole
@@ -79,6 +81,7 @@ class TokenShard(Tensor):
         if name in _NEED_MEMORY or not all(issubclass(cls, kind) for kind in types):
             if is_in_place(func, kwargs) and isinstance(args[0], TokenShard):
                 return NotImplemented  # the other subclass goes first, and calls again with a plain tensor
+            _meet(next(tensor for tensor in tensors_of((args, kwargs)) if isinstance(tensor, TokenShard)), name)
             return func(*mapped(args, whole), **mapped(kwargs, whole))
         with DisableTorchFunctionSubclass():
             rule = None if kwargs.get("memory_format") in _CHANNELS_LAST else RULES.get(name.strip("_"))
@@ -99,8 +102,11 @@ class TokenShard(Tensor):
         aliased = [place for place in func._schema.arguments if place.alias_info is not None]
         named = dict(zip((place.name for place in func._schema.arguments), args, strict=False)) | dict(kwargs)
         kept = {id(leaf) for place in aliased for leaf in tensors_of(named.get(place.name))}
-        plain = mapped((args, kwargs), lambda t: t._gathered(keep=id(t) in kept) if isinstance(t, TokenShard) else t)
-        result = func(*plain[0], **plain[1])
+
+        def plain(tensor: Tensor) -> Tensor:
+            return tensor._gathered(func._opname, keep=id(tensor) in kept) if isinstance(tensor, cls) else tensor
+
+        result = func(*mapped(args, plain), **mapped(kwargs, plain))
         if aliased and aliased[0].alias_info.is_write and isinstance(target := named[aliased[0].name], TokenShard):
             if target.values_.whole is None:
                 target._local_tensor.copy_(own_rows(result, target.values_.group))
@@ -122,14 +128,20 @@ class TokenShard(Tensor):
         """Returns the address of all tokens, for a kernel of the user's."""
         with DisableTorchFunctionSubclass():
             _expect_plain_gradients(self, None)
-        return self._gathered(keep=True).data_ptr()
+        return self._gathered("data_ptr", keep=True).data_ptr()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        _meet(self, "deepcopy")
         return whole(self).detach()
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so that one rank alone can print."""
         return f"TokenShard(shape={tuple(self.shape)}, own={self._local_tensor})"
+
+
+def _meet(shard: TokenShard, action: str) -> None:
+    """Comes before a gather that the user's code has caused, perhaps on one rank alone."""
+    meet(f"{action} of an activation that sequence_parallel has cut", [shard.values_.group[0]])
 
 
 def _is_in_compiler() -> bool:

@@ -17,7 +17,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,19 +27,29 @@ from torch.utils._python_dispatch import _disable_current_modes
 from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._comm.control.group import collective_timeout
 from lightning_tp_ckpt._comm.control.side_groups import SideGroups
+from lightning_tp_ckpt._sharding.dtensors import is_traced
 
 RANK_ZERO_SECONDS = 20.0  # in a script, whose other ranks may have nothing more to do
 _HABIT = 4  # after so many meetings for one purpose, a rank that is not stuck is sure to be late
 _POLL_SECONDS = 0.5
-_STUCK_POLLS = 4
+_STUCK_POLLS, _ROUTINE_STUCK_POLLS = 4, 24
 _DEVICE_POLLS = 60  # a rank that waits for its device may also be waiting for honest work
 _OPERATOR_CODE = (f"torch{os.sep}_ops.py", f"torch{os.sep}_library")  # it lies between an operator and its caller
 _WAITING_CODE = (f"torch{os.sep}distributed", f"lightning_tp_ckpt{os.sep}_comm", f"styles{os.sep}collectives.py")
 
+Ranks = dist.ProcessGroup | str  # the styles know their group by its name
+
 _detectors = weakref.WeakKeyDictionary[dist.ProcessGroup, "_StuckDetector"]()  # by the default group
 
 
-def meet(what: str, groups: Iterable[dist.ProcessGroup], appointment: str | None = None) -> None:
+class _Purpose(NamedTuple):
+    what: str
+    appointment: str | None = None
+    is_routine: bool = False
+    checksum: int = 0
+
+
+def meet(what: str, groups: Iterable[Ranks], appointment: str | None = None) -> None:
     """Returns when the ranks of each group have all come for `what`, such as "norm of head.weight".
 
     Args:
@@ -50,9 +60,26 @@ def meet(what: str, groups: Iterable[dist.ProcessGroup], appointment: str | None
         RuntimeError: if some never will, or have come for something else.
     """
     for group in groups:
-        if group.size() > 1:
-            with _disable_current_modes():  # selective checkpointing must see the same operators when it recomputes
-                watch().place(group).meet(what, appointment)
+        _meet(_Purpose(what, appointment), group)
+
+
+def meet_routinely(what: str, group: Ranks, checksum: int = 0) -> bool:
+    """Is `meet` for a call that every program makes, and so is slower to give up. Tells whether the checksums agree."""
+    return _meet(_Purpose(what, is_routine=True, checksum=checksum), group)
+
+
+def _meet(purpose: _Purpose, group: Ranks) -> bool:
+    group = distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    if group.size() == 1 or is_traced():
+        return True
+    with _disable_current_modes():  # selective checkpointing must see the same operators when it recomputes
+        return watch().place(group).meet(purpose)
+
+
+def connect(group: dist.ProcessGroup) -> None:
+    """Prepares a group's meetings while all its ranks are sure to be here. They then notice at once if one ends."""
+    if group.size() > 1:
+        watch().place(group).connect()
 
 
 def cancel(appointment: str) -> None:
@@ -149,47 +176,51 @@ class _Place:
         if self._open is not None:
             self._side.disconnect("meetings")
 
+    def connect(self) -> None:
+        self._is_complete = True
+        self._side.connect("meetings", collective_timeout())
+
     @torch.inference_mode(False)
-    def meet(self, what: str, appointment: str | None) -> None:
-        group, ticket = self._group(what, appointment), zlib.crc32(what.encode())
+    def meet(self, purpose: _Purpose) -> bool:
+        what, group, ticket = purpose.what, self._group(purpose), zlib.crc32(purpose.what.encode())
         if self._open is None:
-            tickets = torch.tensor([ticket, -ticket], device="cpu")
+            tickets = torch.tensor([ticket, -ticket, purpose.checksum, -purpose.checksum], device="cpu")
             self._open = tickets, group.allreduce([tickets], _maximum())
         tickets, work = self._open
-        self._wait(what, appointment, functools.partial(_ends_soon, work))
-        self._open, (most, least) = None, tickets.tolist()
+        self._wait(purpose, functools.partial(_ends_soon, work))
+        self._open, (most, least, *checksums) = None, tickets.tolist()
         if most == -least == ticket:
             self._held[what] += 1
-            return
+            return checksums[0] == -checksums[1]
         if most == -least:  # the others have come for what this rank gave up
             raise _apart(what, "the others came too late for an earlier call")
         own = torch.frombuffer(bytearray(what.encode()[:256].ljust(256)), dtype=torch.uint8)
         group.allgather([texts := [torch.empty_like(own) for _ in self._ranks]], [own]).wait()
         wanted = [bytes(text.tolist()).decode(errors="replace").strip() for text in texts]
-        for rank, other in zip(self._ranks, wanted, strict=True):
-            if other != wanted[0]:
-                raise _apart(f"{wanted[0]} on rank {self._ranks[0]}", f"rank {rank} came for {other}")
+        place = next((place for place, other in enumerate(wanted) if other != wanted[0]), -1)
+        raise _apart(f"{wanted[0]} on rank {self._ranks[0]}", f"rank {self._ranks[place]} came for {wanted[place]}")
 
-    def _group(self, what: str, appointment: str | None) -> Any:
+    def _group(self, purpose: _Purpose) -> Any:
         """Connects the ranks when they first meet. They count themselves in the store, since connecting would block."""
         if not self._is_complete:
             count, size = functools.partial(self._detector.store.add, f"arrivals {hash(self._ranks)}"), len(self._ranks)
             self._arrivals = self._arrivals or -(-count(1) // size) * size
-            self._wait(what, appointment, lambda: count(0) >= self._arrivals or bool(time.sleep(0.01)))  # type: ignore[func-returns-value]
-            self._is_complete = True
-        self._side.connect("meetings", collective_timeout())
+            self._wait(purpose, lambda: count(0) >= self._arrivals or bool(time.sleep(0.01)))  # type: ignore[func-returns-value]
+        self.connect()
         return self._side.lanes["meetings"]
 
-    def _wait(self, what: str, appointment: str | None, have_come: Callable[[], bool]) -> None:
+    def _wait(self, purpose: _Purpose, have_come: Callable[[], bool]) -> None:
         detector, start, polls, stuck = self._detector, time.monotonic(), 0, 0
-        detector.is_in_meeting, has_limit = True, detector.has_limit and self._held[what] < _HABIT and not appointment
+        what, appointment, is_routine, _ = purpose
+        has_limit = detector.has_limit and self._held[what] < _HABIT and not (appointment or is_routine)
+        detector.is_in_meeting = True
         try:
             while not have_come():
                 if (waited := time.monotonic() - start) < (polls + 1) * _POLL_SECONDS:
                     continue
                 is_hopeless = detector.store.add(appointment or "stuck", 0) >= detector.world_size
                 polls, stuck = polls + 1, stuck + 1 if is_hopeless else 0
-                if stuck >= _STUCK_POLLS:
+                if stuck >= (_ROUTINE_STUCK_POLLS if is_routine else _STUCK_POLLS):
                     raise _apart(what, "the others have gone on without it")
                 if waited > (RANK_ZERO_SECONDS if has_limit else collective_timeout().total_seconds()):
                     raise _apart(what, f"the others did not come in {waited:.0f} s. If they are late, add a barrier")

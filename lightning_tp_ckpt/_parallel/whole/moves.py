@@ -21,7 +21,7 @@ from lightning_tp_ckpt._parallel.whole.edits import Writes, count_edit
 from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.boxes import Shape
-from lightning_tp_ckpt._sharding.dtensors import all_reduce, gather_whole, is_traced, own_part
+from lightning_tp_ckpt._sharding.dtensors import all_reduce, gather_whole, own_part
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class Form(NamedTuple):
         return own_part(gather_whole(tensor), self.mesh, self.placements)
 
     def meet(self, action: str, axes: Sequence[int] | None = None) -> None:
-        if THREAD.meets and not is_traced() and self.mesh.get_coordinate() is not None:
+        if THREAD.meets and self.mesh.get_coordinate() is not None:
             axes = layout.sharded_axes(self.placements) if axes is None else axes
             meet(f"{action} of {self.name}", map(self.mesh.get_group, axes))
 

@@ -22,7 +22,7 @@ from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replace
 from lightning_tp_ckpt._parallel.whole.edits import Writes
 from lightning_tp_ckpt._parallel.whole.moves import THREAD
 from lightning_tp_ckpt._parallel.whole.tensor import mark
-from lightning_tp_ckpt._sharding.dtensors import gather_whole, place_gradient
+from lightning_tp_ckpt._sharding.dtensors import gather_whole, is_below_compiler, place_gradient
 from lightning_tp_ckpt._sharding.layout import local, wrap_like
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import GradientDriver, driver_of
@@ -170,7 +170,7 @@ def _updating(optimizer: Optimizer, sharded: Sequence[Tensor]) -> Iterator[None]
     has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
     THREAD.in_step, THREAD.meets = True, has_hooks or not home.startswith(("torch.", "transformers."))
     is_elementwise = home in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
-    takes_shares = sharded and is_elementwise and not _is_compiled()
+    takes_shares = sharded and is_elementwise and not is_below_compiler()  # it would compile each step's shares anew
     if sharded and not takes_shares:
         _mark_state(optimizer, sharded)
     try:
@@ -222,11 +222,6 @@ def _on_shares(optimizer: Any, sharded: Sequence[Tensor]) -> Iterator[None]:
         finally:
             vars(optimizer).pop("_init_group", None)
             finish()  # the hook has not run after an error, nor in a step that was adapted while under way
-
-
-def _is_compiled() -> bool:
-    """Returns whether this runs below `torch.compile`, which would compile again for each step's new gradients."""
-    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def _mean(loss: Tensor | float, replicas: Peers, device: torch.device) -> Tensor | float:

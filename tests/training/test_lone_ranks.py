@@ -1,0 +1,87 @@
+"""Code under `if rank == 0:` that runs a sharded model, or reads its activations, gets an error instead of a hang."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, world_mesh
+from support.ranks import failure, run
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from lightning_tp_ckpt import apply_tp_plan
+from lightning_tp_ckpt._comm.control import alarm
+from lightning_tp_ckpt._parallel.whole import meeting
+
+FSDP = {"tp_plan": None, "tensor_parallel_size": 1, "fsdp_size": 2}
+PATIENT = {"deadline": 60, "timeout": 600}
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(meeting, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(alarm, "PATIENCE_SECONDS", 1)
+
+
+@torch.no_grad()
+def predict(module):
+    module(tokens()[0])
+
+
+def watch_first_block(module):
+    module.blocks[0].register_forward_hook(lambda *values: print(values[-1].std()))
+
+
+CASES = {
+    "between steps": ({}, "on_train_batch_end", predict, "model without gradients needs every rank"),
+    "inside a step": ({}, "on_before_batch_transfer", predict, "model without gradients.* needs every rank"),
+    "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
+    "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under fsdp_size needs every rank"),
+    "cut tokens": ({"sequence_parallel": True}, "on_train_start", watch_first_block, "std of an activation that seq"),
+}
+
+
+@pytest.mark.parametrize(("options", "hook", "action", "text"), CASES.values(), ids=CASES)
+def test_in_a_hook_of_a_trainer(options, hook, action, text):
+    def on_rank_zero(module, batch=None, *_):
+        if module.global_rank == 0:
+            action(module)
+        return batch
+
+    def main(_):
+        with pytest.raises(RuntimeError, match=text):
+            fit(type("Logging", (Net,), {hook: on_rank_zero})(), {"tp_plan": PLAN} | options, max_steps=2)
+
+    run(2, main, **PATIENT)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_plain_loop_waits_for_a_late_rank_and_not_for_one_that_has_gone_on(training, monkeypatch):
+    monkeypatch.setattr(meeting, "RANK_ZERO_SECONDS", 0.2)
+
+    def main(rank):
+        model = apply_tp_plan(Net(), world_mesh(), PLAN).train(training)
+        time.sleep(2 * rank)
+        assert_same(model(tokens()[0]).detach(), Net()(tokens()[0]).detach(), 1e-5)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="have gone on without it"):
+                model(tokens()[0])
+        dist.barrier()
+
+    run(2, main, **PATIENT)
+
+
+def test_a_hook_that_reads_attention_weights():
+    class Watching(Net):
+        def __init__(self):
+            super().__init__()
+            sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 4, "num_hidden_layers": 2}
+            self.llama = LlamaForCausalLM(LlamaConfig(vocab_size=24, attn_implementation="eager", **sizes))
+
+        def training_step(self, batch, _):
+            if self.global_rank == 0:
+                self.llama.model.layers[0].self_attn.register_forward_hook(lambda *values: print(values[-1][1].std()))
+            return self.llama(batch, labels=batch).loss
+
+    texts = run(2, lambda _: failure(fit, Watching(), {"tp_plan": {"llama": "auto"}}, kind=RuntimeError), **PATIENT)
+    assert all("such as attention weights" in text and "needs every rank" in text for text in texts)
