@@ -197,8 +197,10 @@ class _Place:
         own = torch.frombuffer(bytearray(what.encode()[:256].ljust(256)), dtype=torch.uint8)
         group.allgather([texts := [torch.empty_like(own) for _ in self._ranks]], [own]).wait()
         wanted = [bytes(text.tolist()).decode(errors="replace").strip() for text in texts]
-        place = next((place for place, other in enumerate(wanted) if other != wanted[0]), -1)
-        raise _apart(f"{wanted[0]} on rank {self._ranks[0]}", f"rank {self._ranks[place]} came for {wanted[place]}")
+        for rank, other in zip(self._ranks, wanted, strict=True):
+            if other != wanted[0]:
+                raise _apart(f"{wanted[0]} on rank {self._ranks[0]}", f"rank {rank} came for {other}")
+        return self.meet(purpose)  # a rank had left an earlier one open, with that one's checksum
 
     def _group(self, purpose: _Purpose) -> Any:
         """Connects the ranks when they first meet. They count themselves in the store, since connecting would block."""
