@@ -25,7 +25,7 @@ class Tagged(Tensor):
     """A subclass with memory of its own."""
 
 
-torch.serialization.add_safe_globals([TwoTensor, Tagged])
+torch.serialization.add_safe_globals([TwoTensor, Tagged, torch._utils._rebuild_nested_tensor])  # the last for 2.16
 
 
 def two(*shape):

@@ -204,7 +204,7 @@ def test_a_gather_on_one_rank_is_an_error_and_a_late_rank_is_not(monkeypatch):
     causes = "norm of head.weight", "full_tensor of embed.weight", "rank 1 came for tolist of embed.weight"
     causes += "norm of head.weight", "std of head.weight"
     assert all(cause in text and "rank == 0" in text for cause, text in zip(causes, run(2, main)[0], strict=True))
-    run(2, in_a_step, deadline=90)  # the other rank is in a layer's all-reduce
+    run(2, in_a_step, deadline=90)  # the other rank has begun its forward pass
 
 
 def test_a_write_on_some_ranks_alone_is_an_error_at_the_next_step_or_save():

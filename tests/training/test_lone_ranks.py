@@ -1,10 +1,13 @@
 """Code under `if rank == 0:` that runs a sharded model, or reads its activations, gets an error instead of a hang."""
 
+import functools
+import os
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, world_mesh
 from support.ranks import failure, run
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -34,7 +37,7 @@ def watch_first_block(module):
 
 CASES = {
     "between steps": ({}, "on_train_batch_end", predict, "model without gradients needs every rank"),
-    "inside a step": ({}, "on_before_batch_transfer", predict, "model without gradients.* needs every rank"),
+    "inside a step": ({}, "on_before_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
     "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
     "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under fsdp_size needs every rank"),
     "cut tokens": ({"sequence_parallel": True}, "on_train_start", watch_first_block, "std of an activation that seq"),
@@ -67,6 +70,17 @@ def test_a_plain_loop_waits_for_a_late_rank_and_not_for_one_that_has_gone_on(tra
             with pytest.raises(RuntimeError, match="have gone on without it"):
                 model(tokens()[0])
         dist.barrier()
+
+    run(2, main, **PATIENT)
+
+
+def test_a_rank_that_waits_for_its_disk_in_torchs_own_save_is_only_late(monkeypatch):
+    def main(rank):
+        model = apply_tp_plan(Net(), world_mesh(), PLAN)
+        if rank == 0:
+            monkeypatch.setattr(os, "fsync", functools.partial(next, map(time.sleep, [2.5, 0, 0, 0])))
+            dcp.save({"count": torch.ones(1)}, checkpoint_id="own", no_dist=True)
+        assert_same(model(tokens()[0]).detach(), Net()(tokens()[0]).detach(), 1e-5)
 
     run(2, main, **PATIENT)
 

@@ -36,6 +36,7 @@ _STUCK_POLLS, _ROUTINE_STUCK_POLLS = 4, 24
 _DEVICE_POLLS = 60  # a rank that waits for its device may also be waiting for honest work
 _OPERATOR_CODE = (f"torch{os.sep}_ops.py", f"torch{os.sep}_library")  # it lies between an operator and its caller
 _WAITING_CODE = (f"torch{os.sep}distributed", f"lightning_tp_ckpt{os.sep}_comm", f"styles{os.sep}collectives.py")
+_STORAGE_CODE = f"torch{os.sep}distributed{os.sep}checkpoint"  # a rank in there waits for its disk
 
 Ranks = dist.ProcessGroup | str  # the styles know their group by its name
 
@@ -158,7 +159,8 @@ class _StuckDetector:
             return None, False
         callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
         code = next((code for code in callers if not any(part in code.co_filename for part in _OPERATOR_CODE)), None)
-        is_waiting = code is not None and any(part in code.co_filename for part in _WAITING_CODE)
+        file = "" if code is None else code.co_filename
+        is_waiting = any(part in file for part in _WAITING_CODE) and _STORAGE_CODE not in file
         return (id(frame), frame.f_lasti), is_waiting
 
 
@@ -199,7 +201,7 @@ class _Place:
         wanted = [bytes(text.tolist()).decode(errors="replace").strip() for text in texts]
         for rank, other in zip(self._ranks, wanted, strict=True):
             if other != wanted[0]:
-                raise _apart(f"{wanted[0]} on rank {self._ranks[0]}", f"rank {rank} came for {other}")
+                raise _apart(wanted[0], f"when rank {self._ranks[0]} came for that, rank {rank} came for {other}")
         return self.meet(purpose)  # a rank had left an earlier one open, with that one's checksum
 
     def _group(self, purpose: _Purpose) -> Any:
