@@ -37,7 +37,7 @@ def watch_first_block(module):
 
 CASES = {
     "between steps": ({}, "on_train_batch_end", predict, "model without gradients needs every rank"),
-    "inside a step": ({}, "on_before_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
+    "inside a step": ({}, "on_after_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
     "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
     "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under fsdp_size needs every rank"),
     "cut tokens": ({"sequence_parallel": True}, "on_train_start", watch_first_block, "std of an activation that seq"),
