@@ -239,7 +239,7 @@ class _Place:
 @functools.cache
 def _maximum() -> Any:
     options: Any = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp.MAX
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(days=365)  # `_wait` has the present limit
     return options
 
 
