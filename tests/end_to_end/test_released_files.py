@@ -1,11 +1,18 @@
 """Whatever a release has saved opens whole. The truth is the same run on one device, without this package."""
 
+import os
+import shutil
+
+import fsspec
 import pytest
 import torch
 import transformers
 from support import fabrics
 from support.fabrics import whole
 from support.jobs.released import (
+    DURABLE,
+    LOCAL,
+    RECORD,
     SAMPLES,
     SAVED_STEP,
     WITHOUT_FROZEN,
@@ -14,6 +21,7 @@ from support.jobs.released import (
     llama,
     optimizer_for,
     steps,
+    with_local_checkpoints,
     with_lora,
 )
 from support.models.plain import assert_same, fit, world_mesh
@@ -79,11 +87,22 @@ def test_a_checkpoint_without_its_frozen_weights_resumes_on_its_base_and_on_no_o
     run(2, main)
 
 
+@pytest.mark.parametrize("path", sorted(DATA.glob(f"*/{LOCAL}")), ids=lambda path: path.parent.name)
+def test_a_local_checkpoint_resumes_on_fewer_ranks(path, truth):
+    def main(_):
+        fsspec.filesystem("memory").put_file(path / RECORD, f"{DURABLE}/{RECORD}")
+        (resumed := with_local_checkpoints(host, 2, LAST_STEP)).fit(module := Module(phase=1), ckpt_path="last")
+        assert_same(state_of(module.model, resumed.optimizers[0]), truth[1], CLOSE)
+
+    host = shutil.copytree(path, os.path.abspath("host"))
+    run(2, main)
+
+
 @each_release
 def test_a_loop_takes_the_weights_and_the_training_state(folder, truth):
     def main(_):
         mesh = world_mesh()
-        for path in sorted(set(folder.iterdir()) - {folder / "adapter", folder / WITHOUT_FROZEN}):
+        for path in sorted(set(folder.iterdir()) - {folder / "adapter", folder / WITHOUT_FROZEN, folder / LOCAL}):
             load_checkpoint(path, model := apply_tp_plan(llama(phase=1), mesh, "auto"))
             assert_same(whole(dict(model.state_dict())), truth[0]["weights"], CLOSE)
         for name in ("loop.pt", "trainer.ckpt", "sharded.ckpt"):
@@ -110,7 +129,7 @@ def test_a_loop_takes_the_weights_and_the_training_state(folder, truth):
 
 @each_release
 def test_the_command_line_verifies_and_exports_them(folder, truth):
-    for path in folder.iterdir():
+    for path in set(folder.iterdir()) - {folder / LOCAL}:
         assert command(["verify", str(path)]) == 0
     for name in ("trainer.ckpt", "sharded.ckpt"):
         config = ["--config", str(folder / "huggingface")] * (folder.name == "0.1.0")

@@ -7,6 +7,7 @@ Never write one again, and never change what this run computes: the tests repeat
 import os
 import sys
 
+import fsspec
 import lightning as L
 import peft
 import torch
@@ -20,6 +21,7 @@ from support.ranks import run
 
 SAVED_STEP = 6  # in the middle of the second epoch
 WITHOUT_FROZEN = "without_frozen.ckpt"
+LOCAL, DURABLE, RECORD = "local", "memory://released", "local_checkpoint.json"
 SAMPLES = (torch.arange(16 * 6).view(16, 6) ** 2 // 5) % 13
 
 
@@ -122,6 +124,22 @@ def write(folder):
         trainer(strategy, callbacks=callbacks, enable_checkpointing=False, max_steps=SAVED_STEP + 1).fit(MostlyFrozen())
 
 
+def with_local_checkpoints(dirpath, degree, last_step):
+    """Returns a Trainer whose durable folder has the same name on any machine, since local checkpoints refer to it."""
+    callbacks = [package.LocalCheckpoint(dirpath, every_n_train_steps=SAVED_STEP, copies=1)]
+    strategy = {"tp_plan": "auto", "tensor_parallel_size": degree}
+    settings = {"default_root_dir": DURABLE, "enable_checkpointing": False, "max_steps": last_step}
+    return trainer(strategy, callbacks=callbacks, **settings)
+
+
+def write_local(folder):
+    """On four ranks, leaves one host's folder of a `LocalCheckpoint`, with the run's record put into it."""
+    with_local_checkpoints(folder, 2, SAVED_STEP + 1).fit(Module())
+    if torch.distributed.get_rank() == 0:
+        fsspec.filesystem("memory").get_file(f"{DURABLE}/{RECORD}", f"{folder}/{RECORD}")
+
+
 if __name__ == "__main__":
     os.makedirs(target := os.path.abspath(sys.argv[1]))
     run(4, lambda _: write(target))
+    run(4, lambda _: write_local(f"{target}/{LOCAL}"))
