@@ -311,8 +311,12 @@ def test_a_whole_job_ends(launcher, cause):
 def test_a_rank_that_waits_in_nccl_is_ended(impatient, monkeypatch):
     monkeypatch.setattr(alarm, "_EXIT_SECONDS", 1.0)
 
+    def wait_in_nccl():
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        total.item()
+
     def main(_):
-        model = raising_in("training_step", ZeroDivisionError("boom"), 0, lambda: None)
+        model = raising_in("training_step", ZeroDivisionError("boom"), 0, wait_in_nccl)
         with pytest.raises(ZeroDivisionError, match="boom"):
             fit(model, SHARDED, accelerator="cuda", max_steps=9)
 
