@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import os
+import sys
 import threading
 import time
 import types
@@ -308,9 +309,13 @@ def test_a_compiled_loss_that_uses_parameters_is_one_graph():
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
-def test_a_collection_cannot_freeze_a_rank_while_its_stack_is_read():
+def test_no_collection_runs_while_a_ranks_stack_is_read(monkeypatch):
+    """In Python 3.11 one can freeze the rank, or let it return from a frame that the reader then writes to."""
+    monkeypatch.setattr(meeting, "_OPERATOR_CODE", ("",))  # the whole stack is read
+
     def main(_):
-        watcher, answers = types.SimpleNamespace(is_in_meeting=False), set()
+        watcher, answers, interrupted = types.SimpleNamespace(is_in_meeting=False), set(), set()
+        gc.callbacks.append(lambda *_: interrupted.add(sys._getframe(1).f_code.co_name))
         gc.enable()
         for threshold in range(1, 60):  # one of them is crossed in the middle of the reading
             gc.collect(0)
@@ -321,5 +326,6 @@ def test_a_collection_cannot_freeze_a_rank_while_its_stack_is_read():
                 del garbage
                 answers.add(_StuckDetector._main_call(watcher)[1])
         assert answers == {False} and gc.isenabled()
+        assert "main" in interrupted and not interrupted & {"walk_stack", "<genexpr>"}
 
     run(1, main, backend=None, deadline=60)

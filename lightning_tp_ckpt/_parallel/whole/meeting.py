@@ -153,13 +153,13 @@ class _StuckDetector:
         """
         if self.is_in_meeting:
             return "a meeting", True
-        with without_collection():  # in Python 3.11, a collection inside this call can freeze the whole process
+        # In Python 3.11, a collection while another thread's frames are read can freeze the process or corrupt it.
+        with without_collection():
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if frame is None:
-            return None, False
-        callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
-        code = next((code for code in callers if not any(part in code.co_filename for part in _OPERATOR_CODE)), None)
-        file = "" if code is None else code.co_filename
+            if frame is None:
+                return None, False
+            callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
+            file = next((file for file in callers if not any(part in file for part in _OPERATOR_CODE)), "")
         is_waiting = any(part in file for part in _WAITING_CODE) and _STORAGE_CODE not in file
         return (id(frame), frame.f_lasti), is_waiting
 
