@@ -132,15 +132,13 @@ def test_a_load_stays_within_the_bound(name, large):
             assert momentum is None or torch.equal(momentum[start : start + 512], -truth)
         return growth - (momentum.nbytes / 2**20 if optimizer else 0)
 
-    print(name, extra := run(2, main, deadline=300))
-    assert max(extra) < MOST_MIB
+    assert max(run(2, main, deadline=300)) < MOST_MIB
 
 
 def test_the_command_line_stays_within_the_bound(large, command):
     alone(WRITERS["ZeRO 3"])
     for arguments in (("export", large, "large/one.ckpt"), ("average", large, "large/one.ckpt", "--output", "mean.pt")):
-        print(arguments[0], growth := alone(lambda: peak_growth(lambda: command(*arguments))))  # noqa: B023
-        assert growth < MOST_MIB
+        assert alone(lambda: peak_growth(lambda: command(*arguments))) < MOST_MIB  # noqa: B023
     os.replace("mean.pt", "large/mean.pt")
     one, mean = (torch.load(f"large/{name}", mmap=True) for name in ("one.ckpt", "mean.pt"))
     assert torch.equal(one["state_dict"][KEY], truth := weight()) and torch.equal(mean["state_dict"][KEY], truth)
