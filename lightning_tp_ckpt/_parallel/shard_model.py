@@ -94,18 +94,22 @@ def shard_model(
                 model = ties.model = result
             if recipe.activation_checkpointing or recipe.compile is not False:
                 run_blocks_by(recipe, model)
+        groups = [ties.mesh.get_group()]
         if isinstance(layout, ParallelDims) and layout.sharers.size > 1 and passes_of(model) is None:
+            groups.append(layout.sharers.group)
             with _together(layout, ties):
                 shard_over_replicas(model, layout)
                 ties.tie_again()
-            meeting.connect(layout.sharers.group)
-    if recipe.loss_parallel:
-        cut_logits(model, mesh)
-    mark_model(model, expects_fsdp=isinstance(layout, DeviceMesh))
-    finish_styles(ties, sequence_parallel=recipe.sequence_parallel)
-    meeting.connect(ties.mesh.get_group())
-    for adapter in SHARDING_ADAPTERS:
-        adapter.after_sharding(model, mesh)
+    with _together(layout, ties):
+        if recipe.loss_parallel:
+            cut_logits(model, mesh)
+        mark_model(model, expects_fsdp=isinstance(layout, DeviceMesh))
+    with _together(layout, ties):  # its collective calls come first, when no rank can have failed unnoticed
+        for group in groups:
+            meeting.connect(group)
+        finish_styles(ties, sequence_parallel=recipe.sequence_parallel)
+        for adapter in SHARDING_ADAPTERS:
+            adapter.after_sharding(model, mesh)
     now = _buffers(model) if buffers else ()
     older = {key for key, owner, name, buffer in now if _is_kept(buffers.get((owner, name)), buffer)}
     return ShardedModel(model, unmatched, older)
@@ -113,7 +117,9 @@ def shard_model(
 
 @contextlib.contextmanager
 def _together(layout: ParallelDims | DeviceMesh, ties: TieKeeper) -> Iterator[None]:
+    """Surrounds one step. A strategy's ranks then fail together. Those of the user's mesh make sure that all came."""
     if isinstance(layout, DeviceMesh):
+        meeting.meet_routinely("apply_tp_plan", ties.mesh.get_group())
         yield
         return
     with on_all_ranks("shard the model", layout.timeout):

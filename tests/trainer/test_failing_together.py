@@ -13,8 +13,9 @@ from support.models.plain import PLAN, Net, Validating, assert_same, fit, saved,
 from support.programs import python
 from support.ranks import DIED, failure, logged, run
 
-from lightning_tp_ckpt import CheckpointError, load_checkpoint
+from lightning_tp_ckpt import CheckpointError, apply_tp_plan, load_checkpoint
 from lightning_tp_ckpt._comm.control import alarm
+from lightning_tp_ckpt._parallel import shard_model
 
 SHARDED = {"tp_plan": PLAN}
 
@@ -68,7 +69,7 @@ def test_all_ranks_end_with_the_error_of_one_while_they_are_in_a_collective_call
 
 
 @pytest.mark.parametrize("place", ["an initialiser", "a layer outside its block"])
-def test_all_ranks_end_with_the_error_of_one_while_they_gather_a_weight(impatient, capfd, place):
+def test_all_ranks_end_with_the_error_of_one_while_they_gather_a_weight(impatient, place):
     def reach(here):
         if here == place and dist.get_rank() == 1:
             raise ZeroDivisionError("boom")
@@ -92,8 +93,28 @@ def test_all_ranks_end_with_the_error_of_one_while_they_gather_a_weight(impatien
         with pytest.raises(Exception, match="boom"):
             fit(model, {"tensor_parallel_size": 1, "fsdp_size": 2}, max_steps=1)
 
-    first, _ = run(2, main, timeout=600, deadline=60, may_die=[0])
-    assert first != DIED or "ZeroDivisionError: boom" in capfd.readouterr().err
+    run(2, main, timeout=600, deadline=60)
+
+
+@pytest.mark.parametrize("place", ["before apply_tp_plan", "after the plan"])
+def test_all_ranks_raise_the_error_of_one_while_they_shard_the_model(impatient, monkeypatch, place):
+    def reach(here):
+        if here == place and dist.get_rank() == 1:
+            raise ZeroDivisionError("boom")
+
+    class Model(Net):
+        def configure_model(self):
+            reach("before apply_tp_plan")
+            apply_tp_plan(self, self.device_mesh, PLAN)
+
+    def main(_):
+        monkeypatch.setattr(shard_model, "cut_logits", lambda *_: reach("after the plan"))
+        with pytest.raises(ZeroDivisionError, match="boom"):
+            fit(Model(), {"loss_parallel": True}, max_steps=1)
+        if place == "after the plan":
+            dist.barrier()  # they have failed together, and so keep their process group
+
+    run(2, main, timeout=600, deadline=60)
 
 
 def test_a_rank_that_does_not_come_out_is_ended_and_names_the_error(impatient, monkeypatch, capfd):

@@ -74,6 +74,17 @@ def test_a_plain_loop_waits_for_a_late_rank_and_not_for_one_that_has_gone_on(tra
     run(2, main, **PATIENT)
 
 
+def test_a_second_model_that_one_rank_alone_shards():
+    def main(rank):
+        apply_tp_plan(Net(), mesh := world_mesh(), PLAN)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="apply_tp_plan needs every rank"):
+                apply_tp_plan(Net(), mesh, PLAN)
+        dist.barrier()
+
+    run(2, main, **PATIENT)
+
+
 def test_a_rank_that_waits_for_its_disk_in_torchs_own_save_is_only_late(monkeypatch):
     def main(rank):
         model = apply_tp_plan(Net(), world_mesh(), PLAN)

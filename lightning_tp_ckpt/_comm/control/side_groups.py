@@ -86,6 +86,15 @@ class SideGroups:
 _known = weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], SideGroups]]()
 
 
+def _all_side_groups() -> list[SideGroups]:
+    return [each for known in list(_known.values()) for each in list(known.values())]
+
+
+def has_job_failed() -> bool:
+    """Whether an alarm has reached this rank. A wait that severed groups do not end must ask now and then."""
+    return any(each.alarm is not None and each.alarm.failure is not None for each in _all_side_groups())
+
+
 def tree_neighbours(members: Sequence[int], rank: int) -> tuple[int | None, Sequence[int]]:
     """Returns a rank's parent and children in the binary tree whose root is the first member."""
     index = members.index(rank)
@@ -117,7 +126,7 @@ def _sever(lane: Any) -> None:
 
 def _sever_all() -> None:
     """Severs the side groups first. A rank that a severed group releases must not bring that error to a round."""
-    for side_groups in [each for known in list(_known.values()) for each in list(known.values())]:
+    for side_groups in _all_side_groups():
         for lane in list(side_groups.lanes.values()):
             _sever(lane)
     for group in gloo.torch_groups():

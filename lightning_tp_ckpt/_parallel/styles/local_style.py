@@ -78,7 +78,7 @@ class LocalStyle(ParallelStyle):
         self.extras: list[Callable[[Any, Any], None]] = []
         self.company: list[tuple[nn.Module, nn.Module, str]] = []
         self.layer_path = ""
-        self._swapped: list[tuple[dict[str, Any], str, object]] = []
+        self._swapped: list[tuple[object, str, object]] = []
 
     @property
     def group(self) -> collectives.Group:
@@ -178,14 +178,15 @@ class LocalStyle(ParallelStyle):
 
     def swap(self, owner: object, name: str, value: object) -> None:
         """Replaces a parameter, a buffer or another attribute until this call of `forward` ends."""
-        tables: tuple[dict[str, Any], ...] = (owner._parameters, owner._buffers) if isinstance(owner, nn.Module) else ()
-        table = next((table for table in tables if name in table), vars(owner))
-        self._swapped.append((table, name, table.get(name, ...)))
+        table = _table_of(owner, name)
+        # Not the table is noted but its owner: at a graph break, `torch.compile` may note a copy of a dict.
+        self._swapped.append((owner, name, table.get(name, ...)))
         table[name] = value
 
     def _restore(self) -> None:
         while self._swapped:
-            table, name, value = self._swapped.pop()
+            owner, name, value = self._swapped.pop()
+            table = _table_of(owner, name)
             if value is ...:  # it hid a method, or was new
                 del table[name]
             else:
@@ -290,6 +291,11 @@ def _styled(kind: type[nn.Module]) -> Callable[..., Any]:
 
     vars(styled_forward)["__signature__"] = inspect.signature(kind.forward)
     return styled_forward
+
+
+def _table_of(owner: object, name: str) -> dict[str, Any]:
+    tables: tuple[dict[str, Any], ...] = (owner._parameters, owner._buffers) if isinstance(owner, nn.Module) else ()
+    return next((table for table in tables if name in table), vars(owner))
 
 
 def _all_tokens(value: Any) -> Any:

@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_tp_ckpt._base.memory import without_collection
 from lightning_tp_ckpt._comm.control.group import collective_timeout
-from lightning_tp_ckpt._comm.control.side_groups import SideGroups
+from lightning_tp_ckpt._comm.control.side_groups import SideGroups, has_job_failed
 from lightning_tp_ckpt._sharding.dtensors import is_traced
 
 RANK_ZERO_SECONDS = 20.0  # in a script, whose other ranks may have nothing more to do
@@ -37,6 +37,7 @@ _DEVICE_POLLS = 60  # a rank that waits for its device may also be waiting for h
 _OPERATOR_CODE = (f"torch{os.sep}_ops.py", f"torch{os.sep}_library")  # it lies between an operator and its caller
 _WAITING_CODE = (f"torch{os.sep}distributed", f"lightning_tp_ckpt{os.sep}_comm", f"styles{os.sep}collectives.py")
 _STORAGE_CODE = f"torch{os.sep}distributed{os.sep}checkpoint"  # a rank in there waits for its disk
+_GONE = "another rank has failed or ended"
 
 Ranks = dist.ProcessGroup | str  # the styles know their group by its name
 
@@ -170,7 +171,7 @@ class _Place:
     def __init__(self, detector: _StuckDetector, ranks: tuple[int, ...]) -> None:
         self._detector, self._ranks, self._side = detector, ranks, SideGroups.of(ranks)
         self._arrivals = 0  # how many the store will have counted when all have come for the first time
-        self._is_complete = False
+        self._is_connected = False
         self._held = Counter[str]()
         self._open: tuple[torch.Tensor, Any] | None = None
 
@@ -179,8 +180,8 @@ class _Place:
             self._side.disconnect("meetings")
 
     def connect(self) -> None:
-        self._is_complete = True
         self._side.connect("meetings", collective_timeout())
+        self._is_connected = True
 
     @torch.inference_mode(False)
     def meet(self, purpose: _Purpose) -> bool:
@@ -206,11 +207,11 @@ class _Place:
 
     def _group(self, purpose: _Purpose) -> Any:
         """Connects the ranks when they first meet. They count themselves in the store, since connecting would block."""
-        if not self._is_complete:
+        if not self._is_connected:
             count, size = functools.partial(self._detector.store.add, f"arrivals {hash(self._ranks)}"), len(self._ranks)
             self._arrivals = self._arrivals or -(-count(1) // size) * size
             self._wait(purpose, lambda: count(0) >= self._arrivals or bool(time.sleep(0.01)))  # type: ignore[func-returns-value]
-        self.connect()
+            self.connect()
         return self._side.lanes["meetings"]
 
     def _wait(self, purpose: _Purpose, have_come: Callable[[], bool]) -> None:
@@ -222,6 +223,8 @@ class _Place:
             while not have_come():
                 if (waited := time.monotonic() - start) < (polls + 1) * _POLL_SECONDS:
                     continue
+                if has_job_failed():
+                    raise _apart(what, _GONE)
                 is_hopeless = detector.store.add(appointment or "stuck", 0) >= detector.world_size
                 polls, stuck = polls + 1, stuck + 1 if is_hopeless else 0
                 if stuck >= (_ROUTINE_STUCK_POLLS if is_routine else _STUCK_POLLS):
@@ -231,7 +234,7 @@ class _Place:
         except RuntimeError as error:
             if what in str(error):
                 raise
-            raise _apart(what, "another rank has failed or ended") from error
+            raise _apart(what, _GONE) from error
         finally:
             detector.is_in_meeting = False
 
