@@ -1,6 +1,7 @@
 """Rectangular regions of a tensor."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ class Box(NamedTuple):
 
 
 def dot(index: Sequence[int], stride: Sequence[int]) -> int:
-    return sum(map(int.__mul__, index, stride))
+    return sum(map(operator.mul, index, stride))
 
 
 def span(size: Shape, stride: Shape) -> int:

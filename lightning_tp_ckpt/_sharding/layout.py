@@ -180,9 +180,11 @@ def locate(tensor: Tensor) -> tuple[Layout, Shape] | None:
         return None
     if any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in spec.shard_order or ()):
         raise CheckpointError(f"a DTensor with the shard order {spec.shard_order} is not supported")
-    layout, positions, expected = _locate(
-        tuple(tensor.shape), spec.mesh.shape, spec.placements, spec.mesh.mesh_dim_names, tuple(coordinate)
-    )
+    key = tuple(tensor.shape), spec.mesh.shape, spec.placements, spec.mesh.mesh_dim_names, tuple(coordinate)
+    try:
+        layout, positions, expected = _locate(*key)
+    except TypeError:  # a size that `torch.compile` leaves open has no hash
+        layout, positions, expected = _locate.__wrapped__(*key)
     actual = tensor._local_tensor.shape
     if actual != expected and (actual.numel() or math.prod(expected)):
         raise CheckpointError(

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -208,6 +209,25 @@ def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistake
     assert lines.count("blocks.0 and its like are not compiled for training: they apply dropout") == 1
     assert lines.count("layers.0 and its like are not compiled for training: they are given a cache") == 1
     assert "activation_checkpointing found no repeated blocks" in lines
+
+
+@pytest.mark.traced
+def test_a_layer_keeps_its_sharded_weights_when_the_graph_breaks_inside_it():
+    def main(_=None):
+        model, options = Net(), {"compile": {"backend": "eager"}} if dist.is_initialized() else {}
+        del model.blocks[1:]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["up", "down"]))
+        for layer in (model.blocks[0].up, model.blocks[0].down):
+            layer.base_layer.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        fabric = fabrics.launch(tp_plan="auto", **options)
+        model = fabric.setup(model)
+        optimizer = fabric.setup_optimizers(fabrics.adamw(model))
+        for batch in tokens(2):
+            fabric.backward(model(batch).square().mean())
+            optimizer.step()
+        return fabrics.weights(model)
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
 @pytest.mark.slow

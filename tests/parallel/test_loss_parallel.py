@@ -11,6 +11,8 @@ from support.models.plain import PLAN, VOCAB, Net, assert_same, fit, tokens, tra
 from support.models.tiny import tiny_model
 from support.ranks import alone, failure, logged, run
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional as F
 
@@ -145,6 +147,36 @@ def test_it_compiles_into_one_graph():
         return total.item(), gradients(model)
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+@pytest.mark.traced
+def test_one_more_graph_serves_all_lengths_and_its_backward_pass_gathers_no_logits():
+    def compute(model, batch):
+        logits = model(batch)
+        return logits, with_options(logits, batch) + logits.detach().argmax(-1).sum()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return aot_autograd(fw_compiler=nop, bw_compiler=lambda *args: backward.append(args[0]) or nop(*args))(
+            graph, inputs
+        )
+
+    def main(_=None):
+        model, function, totals = Net(), compute, []
+        del model.blocks[:]
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), {"head": PLAN["head"]}, loss_parallel=True, check_plan=False)
+            function = torch.compile(compute, backend=backend, fullgraph=True)
+        for length in (3, 4, 5, 6):
+            logits, total = function(model, batch := tokens()[0][:, :length].contiguous())
+            (total := total + with_options(logits, batch)).backward()
+            totals.append(total.item())
+        sums = [node.meta["val"] for graph in backward for node in graph.graph.nodes if "all_reduce" in node.name]
+        assert len(graphs) == 2 * dist.is_initialized() and all(total.shape[-1] != VOCAB for total in sums)
+        return totals, gradients(model)
+
+    graphs, backward = [], []
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
 @pytest.mark.gpu

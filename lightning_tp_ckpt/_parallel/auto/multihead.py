@@ -50,7 +50,7 @@ class MultiheadHeads(LocalStyle):
         mask = self._mask(module, q, None if is_causal else attn_mask, key_padding_mask)
         extra = [[self.local(module, name) for name in ("bias_k", "bias_v")]] if module.bias_k is not None else []
         for more_k, more_v in extra + [[q.new_zeros(1, 1, q.shape[-1])] * 2] * module.add_zero_attn:
-            k, v = (torch.cat([x, more.expand(len(x), 1, -1)], 1) for x, more in ((k, more_k), (v, more_v)))
+            k, v = (torch.cat([x, more.expand(x.shape[0], 1, -1)], 1) for x, more in ((k, more_k), (v, more_v)))
             mask = None if mask is None else F.pad(mask, (0, 1))
         q, k, v = (x.unflatten(-1, (-1, module.head_dim)).transpose(1, 2) for x in (self.marked(q), k, v))
         rate, weights = module.dropout if module.training else 0.0, None
@@ -96,7 +96,7 @@ class MultiheadHeads(LocalStyle):
             scores = self.cut(scores.unflatten(0, (-1, module.num_heads)), 1) if is_per_head else self.fan_out(scores)
         if padding is None:
             return scores
-        padding = self.fan_out(additive(padding)).view(len(q), 1, 1, -1)
+        padding = self.fan_out(additive(padding)).view(q.shape[0], 1, 1, -1)
         return padding if scores is None else scores + padding
 
 

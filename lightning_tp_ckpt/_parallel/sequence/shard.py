@@ -56,7 +56,7 @@ class TokenShard(Tensor):
     def _local_tensor(self) -> Tensor:
         """This rank's tokens, one in each row, outside autograd."""
         whole, group = self.values_.whole, self.values_.group
-        return self.values_.rows if whole is None else whole.narrow(0, *chunk(len(whole), *group[1:]))
+        return self.values_.rows if whole is None else whole.narrow(0, *chunk(whole.shape[0], *group[1:]))
 
     def _gathered(self, action: str, *, keep: bool) -> Tensor:
         values, shape = self.values_, shape_of(self)
@@ -163,7 +163,7 @@ def own_rows(tensor: Tensor, group: Group) -> Tensor:
     if isinstance(tensor, TokenShard):
         return tensor._local_tensor
     rows = tensor.reshape(-1, tensor.shape[-1])
-    return rows.narrow(0, *chunk(len(rows), *group[1:]))
+    return rows.narrow(0, *chunk(rows.shape[0], *group[1:]))
 
 
 def _without_gathering(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -59,7 +59,7 @@ def _on_shards(
         logits = moves.share_of(input).movedim(dim, -1).reshape(-1, count)
         logits = logits - all_reduce(logits.detach().amax(-1, True).to(exact), form.mesh, [0], dist.ReduceOp.MAX)
         own = labels - first
-        picked = logits[torch.arange(len(own), device=device), own.clamp(0, count - 1)]
+        picked = logits[torch.arange(own.numel(), device=device), own.clamp(0, count - 1)]
         parts = [picked.where((own >= 0) & (own < count), 0)]
         parts += [logits @ weights[first : first + count]] if label_smoothing else []
         # The exponentials are all that the backward pass keeps, and they take the place of the shifted logits.

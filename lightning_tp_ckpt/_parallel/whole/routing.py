@@ -5,6 +5,7 @@ the shards if one of `rules.py` takes it, and on gathered copies if none does.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -198,24 +199,40 @@ def _change_shape(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def _differentiate(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Starts a backward pass from plain tensors, and names its inputs by their edges, so torch sees no subclass."""
-    kwargs = dict(kwargs)
+    kwargs, plain = dict(kwargs), gathered
     for key in kwargs.keys() & {"gradient", "grad_tensors", "grad_outputs"}:
-        kwargs[key] = _each(gathered, kwargs[key])
+        plain = _own_share if _are_cut_alike(args[0], kwargs[key]) else gathered
+        kwargs[key] = _each(plain, kwargs[key])
     if func is not torch.autograd.grad:
         if kwargs.get("inputs") is not None:
             kwargs["inputs"] = _each(_edge, inputs := kwargs["inputs"])
             for tensor in tensors_of(inputs):
                 tensor.retain_grad()
-        return func(_each(gathered, args[0]), *args[1:], **kwargs)
+        return func(_each(plain, args[0]), *args[1:], **kwargs)
     (outputs, inputs), fills = args, kwargs.pop("materialize_grads", False)
     _refuse_under_fsdp(outputs, inputs)
-    grads = list(func(_each(gathered, outputs), _each(_edge, inputs), **kwargs))
+    grads = list(func(_each(plain, outputs), _each(_edge, inputs), **kwargs))
     for number, (tensor, grad) in enumerate(zip(inputs, grads, strict=True)):
         if grad is None:
             grads[number] = torch.zeros_like(tensor, requires_grad=kwargs.get("create_graph", False)) if fills else None
         elif is_marked(tensor) and type(grad) is DTensor:
             grad.__class__, vars(grad)["whole_name"] = type(tensor), f"the gradient of {tensor.whole_name}"
     return tuple(grads)
+
+
+def _are_cut_alike(outputs: Any, grads: Any) -> bool:
+    """Whether each rank has the gradient of just its own part of each output, as when a compiled graph gives logits."""
+    pairs = itertools.zip_longest(*(each if isinstance(each, list | tuple) else [each] for each in (outputs, grads)))
+    return all(
+        Form.of(output).fits(grad) and not any(placement.is_partial() for placement in output.placements)
+        if isinstance(output, DTensor)
+        else not isinstance(grad, DTensor)
+        for output, grad in pairs
+    )
+
+
+def _own_share(value: Any) -> Any:
+    return moves.share_of(value) if isinstance(value, DTensor) else value
 
 
 def _refuse_under_fsdp(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:

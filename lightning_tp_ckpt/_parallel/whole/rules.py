@@ -205,7 +205,7 @@ def _new_dim(tensor: Tensor, seen: Tensor, dim: int, cuts: Sequence[layout.Cut])
     is_even = size % ways == 0 and not any(cut.parts for cut in cuts if cut.dim == dim)
     for new, (count, stride) in enumerate(zip(seen.shape, seen.stride(), strict=True)):
         is_cut_alike = count == size or (is_even and count % ways == 0)
-        if min(size, count) > 1 and count * stride == size * step and is_cut_alike:
+        if size > 1 and count > 1 and count * stride == size * step and is_cut_alike:
             return new
     return None
 
