@@ -191,6 +191,10 @@ class GradientDriver:
         try:
             with loss.register_hook(begin) if has_replicas and loss.requires_grad else contextlib.nullcontext():
                 yield
+        except Exception:
+            for passes in filter(None, (passes_of(own.model) for own in models)):
+                passes.reshard()  # the caller may clear the model's gradients, and go on
+            raise
         finally:
             self._follows_passes, self._has_begun = follows, False
             for own in models:

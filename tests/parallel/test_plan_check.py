@@ -407,11 +407,12 @@ def test_a_block_returns_all_its_heads_and_takes_them_back():
     same_as_one_device(main, atol=1e-4)
 
 
-def test_the_transforms_of_torch_func_are_refused():
+def test_the_transforms_of_torch_func_and_forward_mode_are_refused():
     def main(_):
         layer = apply_tp_plan(nn.Sequential(nn.Linear(4, 4)), world_mesh(), {"0": "colwise_gather_output"})[0]
         gradient = torch.func.grad(lambda inputs: layer(inputs).sum())
-        return [failure(call, torch.ones(2, 4), kind=ValueError) for call in (gradient, torch.func.vmap(layer))]
+        dual = torch.autograd.forward_ad.dual_level()(layer)
+        return [failure(call, torch.ones(2, 4), kind=ValueError) for call in (gradient, torch.func.vmap(layer), dual)]
 
     assert all("0 is sharded, and cannot run inside torch.func" in text for own in run(2, main) for text in own)
 

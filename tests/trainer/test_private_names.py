@@ -112,6 +112,7 @@ TORCH = {
     "torch._subclasses.fake_tensor": "is_fake",
     "torch._functorch._aot_autograd.runtime_wrappers": "",
     "torch.autograd": "Variable._execution_engine.queue_callback",
+    "torch.autograd.forward_ad": "_current_level",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor _are_we_tracing",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo(relative_path,offset,length)",
     "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh(self) DeviceMesh._unflatten(self,dim,mesh_sizes)",
@@ -120,7 +121,8 @@ TORCH = {
         _init_sharded_param(self,param) _setattr_on_modules init_unsharded_param""",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup": "pre_backward",
     "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": """
-        _lazy_init _pre_forward(self,module,args,kwargs) _post_forward _register_root_post_backward_final_callback""",
+        _lazy_init _pre_forward(self,module,args,kwargs) _post_forward _register_root_post_backward_final_callback
+        _root_post_backward_final_callback""",
     "torch.distributed.tensor._api": "_FromTorchTensor _ToTorchTensor",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.distributed.tensor._redistribute": "Redistribute",

@@ -109,6 +109,7 @@ class FsdpPasses:
         """Drops the gathered weights of a forward pass that had no backward pass. They must not outlast a step."""
         self._calls.clear()
         self._end_pass()
+        self._drop_failed_backward()
         for unit in self._units:
             unit.reshard()
 
@@ -139,6 +140,7 @@ class FsdpPasses:
             self._begin_pass(gathers_root=module not in self._numbers)
 
     def _begin_pass(self, *, gathers_root: bool) -> None:
+        self._drop_failed_backward()
         if self._is_set_up:
             self._follow_casts()
         if not self._is_set_up:
@@ -226,6 +228,17 @@ class FsdpPasses:
                 record.to_accumulated_grad_if_needed()
         post_backward(*args)
         self._zeros |= {record: gradient_state(record.sharded_param) for record in unused}
+
+    def _drop_failed_backward(self) -> None:
+        """Ends a pass that has raised. FSDP2 would keep its gradients where no `zero_grad` reaches them."""
+        if not self._state._state_ctx.post_backward_final_callback_queued or torch._C._current_graph_task_id() >= 0:
+            return
+        for group in self._groups:
+            group._training_state = type(group._training_state).IDLE
+        for record in (record for record in self._records if "_unsharded_param" in vars(record)):
+            record.unsharded_param.grad = record.unsharded_accumulated_grad = None
+        self._has_run_backward = False
+        self._state._root_post_backward_final_callback()
 
     def _has_no_gradient(self, record: Any) -> bool:
         return gradient_state(record.sharded_param) in (None, self._zeros.get(record))

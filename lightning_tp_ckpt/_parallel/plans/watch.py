@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import run_first
@@ -72,10 +73,10 @@ class Watcher:
         return outputs.narrowed((args, kwargs), narrowing, self.kind.group) if narrowing else None
 
     def _enter(self, args: Arguments) -> None:
-        if torch._C._are_functorch_transforms_active():
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             raise ValueError(
-                f"{self.block.path or 'the model'} is sharded, and cannot run inside torch.func's grad, vmap or jvp. "
-                "Use torch.autograd.grad and a loop, or leave that module out of the plan."
+                f"{self.block.path or 'the model'} is sharded, and cannot run inside torch.func's grad, vmap or jvp, "
+                "or in forward mode. Use torch.autograd.grad and a loop, or leave that module out of the plan."
             )
         is_real = not (args and isinstance(args[0], Tensor) and args[0].is_meta)
         if is_real and torch._C._current_graph_task_id() < 0:  # else it is recomputed

@@ -31,7 +31,7 @@ _DESCRIBE = (
     *("requires_grad", "retain_grad", "detach", "register_post_accumulate_grad_hook"),
     *("share_memory", "dir", "setstate"),
 )
-_ASK_ABOUT_VALUES = ("is_nonzero", "_is_all_true", "_is_any_true")
+ASK_ABOUT_VALUES = ("is_nonzero", "_is_all_true", "_is_any_true")
 _RANDOM_FILLS = ("normal", "uniform", "kaiming_uniform")
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 _CHANGE_SHAPE = ("t", "transpose", "squeeze", "unsqueeze", "swapaxes", "swapdims")
@@ -68,7 +68,7 @@ def handler_of(func: Any) -> Callable[[Any, Sequence[Any], Mapping[str, Any]], A
         return lambda func, args, kwargs: _SIMPLE[name](*args, **kwargs)
     if is_attribute and name not in _VIEW_ATTRIBUTES:
         return _describe
-    if name in _DESCRIBE or (name.lstrip("_").startswith(("is_", "has_")) and name not in _ASK_ABOUT_VALUES):
+    if name in _DESCRIBE or (name.lstrip("_").startswith(("is_", "has_")) and name not in ASK_ABOUT_VALUES):
         return _describe
     if name in ("linear", "embedding", "layer_norm", "rms_norm"):
         return _layer
@@ -204,8 +204,10 @@ def _differentiate(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         plain = _own_share if _are_cut_alike(args[0], kwargs[key]) else gathered
         kwargs[key] = _each(plain, kwargs[key])
     if func is not torch.autograd.grad:
-        if kwargs.get("inputs") is not None:
-            kwargs["inputs"] = _each(_edge, inputs := kwargs["inputs"])
+        if (inputs := kwargs.get("inputs")) is not None:
+            inputs = [inputs] if isinstance(inputs, Tensor | GradientEdge) else inputs
+            inputs = list(inputs.values() if isinstance(inputs, dict) else inputs)
+            kwargs["inputs"] = _each(_edge, inputs + _gathered_copies(inputs))
             for tensor in tensors_of(inputs):
                 tensor.retain_grad()
         return func(_each(plain, args[0]), *args[1:], **kwargs)
@@ -235,15 +237,21 @@ def _own_share(value: Any) -> Any:
     return moves.share_of(value) if isinstance(value, DTensor) else value
 
 
+def _gathered_copies(inputs: Sequence[Any]) -> list[Tensor]:
+    """Returns the tensors that FSDP2 gives the layers in the place of these parameters, and takes gradients from."""
+    records = (FSDP_PARAMETERS.get(id(tensor)) for tensor in inputs)
+    copies = (vars(record).get("_unsharded_param") for record in records if record is not None)
+    return [copy for copy in copies if copy is not None and copy.requires_grad]
+
+
 def _refuse_under_fsdp(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Raises if an input's gradient would lack its layer's part, which FSDP2 computes for a gathered copy."""
-    records = (FSDP_PARAMETERS.get(id(tensor)) for tensor in inputs)
-    copies = {id(vars(record).get("_unsharded_param")): record for record in records if record is not None}
+    copies = {id(copy): Form.of(tensor).name for tensor in inputs for copy in _gathered_copies([tensor])}
     nodes = {output.grad_fn for output in outputs if isinstance(output, Tensor)} if copies else set()
     for node in (queue := list(nodes)):
-        if (leaf := getattr(node, "variable", None)) is not None and (record := copies.get(id(leaf))) is not None:
+        if (name := copies.get(id(getattr(node, "variable", None)))) is not None:
             raise RuntimeError(
-                f"{record.sharded_param.whole_name} is under FSDP2, which hides its layer from torch.autograd.grad. "
+                f"{name} is under FSDP2, which hides its layer from torch.autograd.grad. "
                 "Use backward(), or leave that layer out of FSDP2."
             )
         following = {other for other, _ in getattr(node, "next_functions", ())} - nodes

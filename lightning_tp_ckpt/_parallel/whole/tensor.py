@@ -16,7 +16,7 @@ from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
-from lightning_tp_ckpt._parallel.whole.routing import as_dtensors, handler_of, run, run_as_dtensors
+from lightning_tp_ckpt._parallel.whole.routing import ASK_ABOUT_VALUES, as_dtensors, handler_of, run, run_as_dtensors
 from lightning_tp_ckpt._sharding import layout
 
 
@@ -77,7 +77,8 @@ class WholeTensor(DTensor):
         if func is torch.ops.aten.detach.default:
             return args[0].detach()
         call = TorchCall.of(func, args, kwargs or {})
-        if any(t.ndim and not isinstance(t, DTensor) for t in call.tensors) or call.name == "_local_scalar_dense":
+        gives_number = call.name in ("_local_scalar_dense", *ASK_ABOUT_VALUES)  # anomaly detection looks for NaNs so
+        if gives_number or any(t.ndim and not isinstance(t, DTensor) for t in call.tensors):
             with torch.no_grad():
                 return run(call)
         result = run_as_dtensors(call)
