@@ -151,7 +151,6 @@ class TensorParallelFabricStrategy(CommonStrategy, ModelParallelStrategy):
         model = unwrap_compiled(module)
         connect_peers(model, self._options, self.node_rank)
         self._training.add(model, holders).hook_own_loop()
-        whole_tensors.accept_in_model(model)
         return module
 
     @override

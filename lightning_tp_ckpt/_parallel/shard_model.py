@@ -26,6 +26,7 @@ from lightning_tp_ckpt._parallel.styles.finishing import finish_styles
 from lightning_tp_ckpt._parallel.ties import TieKeeper
 from lightning_tp_ckpt._parallel.tp_plan import apply_plan
 from lightning_tp_ckpt._parallel.whole import meeting
+from lightning_tp_ckpt._parallel.whole.entries import accept_whole_entries
 from lightning_tp_ckpt._parallel.whole.heads import cut_logits
 from lightning_tp_ckpt._parallel.whole.marking import mark_model, marking
 
@@ -55,6 +56,7 @@ class ShardedModel:
             if device.type != "cpu" or not all(tensor.is_cpu or tensor.is_meta for tensor in tensors):
                 model.to(device)
             meta.initialize(model, seed, lenient=lenient)
+            accept_whole_entries(model)
         return make_copies_equal(model, dims, loaded=ids, all_loaded=all_loaded, older_buffers=self.older_buffers)
 
 

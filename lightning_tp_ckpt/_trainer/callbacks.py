@@ -3,17 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.names import named_tensors, parameter_names, unwrapped
 from lightning_tp_ckpt._parallel.dims import ParallelDims
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import reshard
 from lightning_tp_ckpt._sharding.layout import allocate_like, local
 from lightning_tp_ckpt._sharding.unsharded import unsharded_deepcopy
 from lightning_tp_ckpt._trainer.compat import averaging, patches
@@ -60,16 +59,8 @@ def _after(first: Callable[[], None], hook: Hook, *args: object) -> None:
     hook(*args)
 
 
-def _reshard(model: nn.Module) -> list[Any]:
-    """Returns FSDP2's modules, resharded. A forward pass with no backward pass leaves gathered copies in them."""
-    modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    for module in modules:
-        module.reshard()
-    return modules
-
-
 def _after_resharding(hook: Hook, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-    _reshard(module)
+    reshard(module.modules())
     hook(trainer, module)
 
 
@@ -81,7 +72,7 @@ def _copying_fsdp(callback: object, setup: Hook, trainer: pl.Trainer, module: pl
     if isinstance(callback, WeightAveraging) and stage == "fit":
         module.configure_model()  # as it is about to, so that those modules exist now
     with contextlib.ExitStack() as stack:
-        for inner in _reshard(module):
+        for inner in reshard(module.modules()):
             stack.enter_context(patches.replaced(inner, "__deepcopy__", functools.partial(unsharded_deepcopy, inner)))
         setup(trainer, module, stage=stage)
 

@@ -14,11 +14,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._base.trees import tensors_in
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.holders import Holders
@@ -43,10 +41,6 @@ class StepHooks(ModelParallelStrategy):
     _training: TrainingRun | None = None
     _trained: TrainedModel | None = None  # once the module is sharded. Our patches come off with it
 
-    @functools.cached_property
-    def _under_fsdp(self) -> list[FSDPModule]:
-        return [module for module in modules_in(self._module) if isinstance(module, FSDPModule)]
-
     @property
     def _module(self) -> pl.LightningModule:
         assert self.lightning_module is not None
@@ -66,7 +60,6 @@ class StepHooks(ModelParallelStrategy):
 
     def _end_training(self) -> None:
         trained, self._trained, self._training = self._trained, None, None
-        vars(self).pop("_under_fsdp", None)
         if trained is not None:
             trained.close()
 
@@ -159,9 +152,8 @@ class StepHooks(ModelParallelStrategy):
         if self._trained is not None and self._aligns[loop]:
             self._trained.run.streams.align()
         yield
-        # Without a backward pass FSDP2 keeps gathered copies in the modules, and would drop what a hook writes to them.
-        for module in self._under_fsdp if loop != "train" else ():
-            module.reshard()
+        if self._trained is not None and loop != "train":
+            self._trained.gradients.reshard()
         if self._trained is not None and (not self._has_stepped or steps.is_last_batch(self._module.trainer)):
             self._has_stepped = True
             self._find_metrics()

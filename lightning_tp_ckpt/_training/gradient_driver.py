@@ -2,19 +2,23 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
+from lightning_tp_ckpt._base.memory import is_parameter
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.fsdp_passes import passes_of
 from lightning_tp_ckpt._parallel.blocks.fully_shard import refuse_empty_shards
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.holders import Holders, is_under_fsdp
 from lightning_tp_ckpt._parallel.replicas import copy_gradients
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind, reshard
 from lightning_tp_ckpt._training.averaging import GradientAverager
 from lightning_tp_ckpt._training.copies import CopyWatch
 from lightning_tp_ckpt._training.gradient_check import GradientCheck
@@ -52,7 +56,6 @@ class DrivenModel:
         self.extra: Callable[[], Iterable[Tensor]] = tuple
         self.on_step: Callable[[], None] = lambda: None
         self.find_modules()
-        self._under_fsdp = {m: [*m.parameters(recurse=False)] for m in self._owners if is_under_fsdp(m)}
         # FSDP2 makes calls across the replicas during the backward pass. One replica could start a bucket before such
         # a call and another after it, and on CUDA two calls in different orders can block each other.
         dims, group = driver.dims, driver.dims.overlap_group
@@ -63,7 +66,13 @@ class DrivenModel:
         _MODELS[self] = None
 
     def find_modules(self) -> None:
-        self._owners = [module for module in modules_in(self.model) if module._parameters]
+        modules = modules_in(self.model)
+        self._owners = [module for module in modules if module._parameters]
+        self._units = [module for module in modules if isinstance(module, FSDPModule)]
+
+    def reshard(self) -> None:
+        """Drops what FSDP2 has gathered. A copy would outlast a step on its parameter, and take a hook's writes."""
+        passes.reshard() if (passes := passes_of(self.model)) is not None else reshard(self._units)
 
     @functools.cached_property
     def check(self) -> GradientCheck:
@@ -91,17 +100,19 @@ class DrivenModel:
     def parameters(self) -> list[Tensor]:
         """Lists the parameters in the order in which their gradients are expected.
 
-        Between a forward and a backward pass, FSDP2 shows other tensors in the places of its parameters.
+        Other tensors may be shown in their places: by FSDP2 until the backward pass, and by `functional_call`.
         """
-        tables = (self._under_fsdp.get(m, ()) if is_under_fsdp(m) else m._parameters.values() for m in self._owners)
-        own = {id(parameter): parameter for table in tables for parameter in table if parameter is not None}
+        own = {id(parameter): parameter for parameter in self._held() if is_parameter(parameter)}
         return [*reversed(own.values()), *(parameter for parameter in self.extra() if id(parameter) not in own)]
 
     def among(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Returns those of `parameters` that are this model's."""
-        own = {id(parameter) for module in self._owners for parameter in module._parameters.values()}
-        own.update(id(p) for table in (self.extra(), *self._under_fsdp.values()) for p in table)
+        own = set(map(id, itertools.chain(self._held(), self.extra())))
         return [parameter for parameter in parameters if id(parameter) in own]
+
+    def _held(self) -> Iterator[Tensor]:
+        shown = (p for module in self._owners for p in module._parameters.values() if p is not None)
+        return map(parameter_behind, shown) if self._units else shown
 
     def watch(self) -> None:
         """Starts to notice the gradients of all that is trainable now."""
@@ -192,8 +203,8 @@ class GradientDriver:
             with loss.register_hook(begin) if has_replicas and loss.requires_grad else contextlib.nullcontext():
                 yield
         except Exception:
-            for passes in filter(None, (passes_of(own.model) for own in models)):
-                passes.reshard()  # the caller may clear the model's gradients, and go on
+            for own in models:
+                own.reshard()  # the caller may clear the model's gradients, and go on
             raise
         finally:
             self._follows_passes, self._has_begun = follows, False
@@ -261,8 +272,7 @@ class GradientDriver:
         if not is_averaged:
             self._complete(by_model, others)
         for own, held in by_model.items():
-            if (passes := passes_of(own.model)) is not None:
-                passes.reshard()
+            own.reshard()
             own.keep_copies_equal(held)
             own.averager.forget(held)
             own.on_step()

@@ -251,8 +251,8 @@ def test_what_fsdp_would_drop_is_an_error(degree):
     def main(_):
         mesh = init_device_mesh("cpu", (2, degree), mesh_dim_names=AXES)
 
-        def sharded(touch=lambda _: None):
-            model = apply_tp_plan(Net(), mesh["tensor_parallel"], PLAN)
+        def sharded(touch=lambda _: None, tied=False):
+            model = apply_tp_plan(Net(tied=tied), mesh["tensor_parallel"], PLAN)
             for module in (*model.blocks, model):
                 fully_shard(module, mesh=mesh["data_parallel"])
             model.blocks[1].up.register_forward_pre_hook(lambda layer, _: [touch(layer.weight), None][1])
@@ -269,6 +269,12 @@ def test_what_fsdp_would_drop_is_an_error(degree):
             others = {"blocks.0.up.weight": model.blocks[0].up.weight * 2}
             text = failure(torch.func.functional_call, model, others, tokens(), kind=RuntimeError)
             assert "blocks.0.up.weight is under FSDP2, which would ignore" in text
+        (model := sharded())(tokens()).sum().backward()
+        nn.utils.parametrize.register_parametrization(model.blocks[0].norm, "weight", nn.Tanh())
+        assert "blocks.0.norm.weight is under FSDP2, which would ignore" in failure(model, tokens(), kind=RuntimeError)
+        (model := sharded(tied=True))(tokens()).sum().backward()
+        model.head.weight = nn.Parameter(model.head.weight.detach().clone())
+        assert ".weight is under FSDP2, which would ignore" in failure(model, tokens(), kind=RuntimeError)
 
     run(2 * degree, main)
 

@@ -204,7 +204,7 @@ ONLY_TEXT = """
 # Ours, on an object other than `self`. `_asdict`, `_make` and `_replace` are a NamedTuple's, and public.
 OURS = """
     _agreed _connect _foreign _heartbeat _holders _inside _lane _make _replace _routing
-    _watchers _whole_shape _absorb _asdict _calls _combine _gathered _overridden _passed_within _under_fsdp _units"""
+    _watchers _whole_shape _absorb _asdict _calls _combine _gathered _overridden _passed_within _units"""
 # FSDP2 needs this set in torch 2.13, and ignores it in 2.16.
 OF_OLDER_VERSIONS = ["_orig_dtype"]
 # Lightning's names that are also data: the key of a loop's state in a checkpoint.

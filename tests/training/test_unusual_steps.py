@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import fabrics
 from support.models.plain import PLAN, Net, assert_same, fit, tokens, weights
 from support.ranks import alone, run
@@ -22,9 +23,13 @@ class Steps:
     """Each method leaves the gradients for one step. `number` counts the steps."""
 
     def __init__(self, fabric):
-        self.model = fabric.setup(Net()).module
-        self.optimizer = fabric.setup_optimizers(torch.optim.SGD(self.model.parameters(), 0.3))
-        self.backward, self.batch, self.number = fabric.backward, None, 0
+        self.wrapped = fabric.setup(Net())
+        self.model = self.wrapped.module
+        self.fabric, self.backward, self.batch, self.number = fabric, fabric.backward, None, 0
+        self._make_optimizer()
+
+    def _make_optimizer(self):
+        self.optimizer = self.fabric.setup_optimizers(torch.optim.SGD(self.model.parameters(), 0.3))
 
     def _loss(self, length=6, order=(0, 1)):
         x = self.model.embed(batch := self.batch[:, :length])
@@ -80,6 +85,26 @@ class Steps:
         self.model.embed.requires_grad_(self.number != 1)
         self.backward(self._loss())
 
+    def with_layers_frozen_between_the_passes(self):
+        loss = self.model.requires_grad_(True).loss(self.batch)
+        self.model.get_submodule(["head", "blocks.1", "blocks.0.up"][self.number]).requires_grad_(False)
+        self.backward(loss)
+        self.model.requires_grad_(True)
+
+    def with_a_second_pass_through_frozen_layers(self):
+        loss = self._loss()
+        for parameter in (*self.model.blocks.parameters(), self.model.head.weight):
+            parameter.requires_grad = False
+        loss = loss + self._loss(3)
+        self.model.requires_grad_(True)
+        self.backward(loss)
+
+    def after_a_load_that_assigns(self):
+        if self.number == 1:
+            self.model.load_state_dict(Net(seed=3).state_dict(), assign=True)
+            self._make_optimizer()
+        self.backward(self._loss())
+
     def from_the_gradient_of_the_logits(self):
         detached = (logits := self.model(self.batch)).detach().requires_grad_()
         F.cross_entropy(detached.flatten(0, 1), self.batch.flatten()).backward()
@@ -94,12 +119,68 @@ class Steps:
         self.backward(checkpoint(lambda zero: self._loss() + zero, zero, use_reentrant=self.number == 1))
 
 
-@pytest.mark.parametrize(("world", "options"), [(2, CUT), (4, EVERYTHING)], ids=["cut", "everything"])
-def test_under_fabric(world, options):
+class StepsUnderOwnFsdp(Steps):
+    """The user's `fully_shard` wants its root called, and leaves gathered copies there until the backward pass."""
+
+    def _loss(self, length=6):
+        return self.wrapped(self.batch[:, :length]).square().mean()
+
+    def cleared_between_the_passes(self):
+        self.backward(self._loss(3))
+        loss = self._loss()
+        self.model.zero_grad(self.number == 1)
+        self.backward(loss)
+
+    def after_dropping_what_has_accumulated(self):
+        with self.fabric.no_backward_sync(self.wrapped):
+            self.backward(self._loss(3))
+        (self.optimizer if self.number else self.model).zero_grad(self.number != 1)
+        self.backward(self._loss())
+
+    def with_a_forward_pass_before_the_step(self):
+        self.backward(self._loss())
+        self._loss()
+
+    def with_a_failed_forward_pass_before_the_step(self):
+        self.backward(self._loss())
+        with self.model.head.register_forward_pre_hook(out_of_memory), pytest.raises(MemoryError):
+            self._loss()
+
+    def with_an_optimizer_built_after_a_forward_pass(self):
+        self._loss()
+        self._make_optimizer()
+        self.backward(self._loss())
+
+
+class FunctionalSteps(Steps):
+    def through_other_weights(self):
+        scaled = {name: 0.9 * parameter for name, parameter in self.model.named_parameters()}
+        self.backward(torch.func.functional_call(self.model, scaled, self.batch).square().mean())
+
+
+def names_in(kind):
+    return [name for name in vars(kind) if not name.startswith("_")]
+
+
+FOR_ANY_FSDP = [name for name in names_in(Steps) if "failed" in name or "frozen" in name or "assigns" in name]
+OWN_FSDP = {"parallelize_fn": fabrics.with_fsdp}
+REPLICAS = {"tensor_parallel_size": 1, "tp_plan": None}
+CASES = {
+    "cut": (2, CUT, Steps, []),
+    "everything": (4, EVERYTHING, Steps, []),
+    "replicas": (4, fabrics.TWO_BY_TWO, FunctionalSteps, []),
+    "hsdp": (4, REPLICAS | {"fsdp_size": 2}, StepsUnderOwnFsdp, FOR_ANY_FSDP),
+    "own fsdp": (2, REPLICAS | OWN_FSDP, StepsUnderOwnFsdp, FOR_ANY_FSDP),
+    "own fsdp over a plan": (4, fabrics.TWO_BY_TWO | OWN_FSDP, StepsUnderOwnFsdp, FOR_ANY_FSDP),
+}
+
+
+@pytest.mark.parametrize(("world", "options", "kind", "inherited"), CASES.values(), ids=CASES)
+def test_under_fabric(world, options, kind, inherited):
     def main(_=None):
         fabric, found = fabrics.launch(**options), {}
-        for name in (name for name in vars(Steps) if not name.startswith("_")):
-            steps = Steps(fabric)
+        for name in names_in(kind) + inherited:
+            steps = kind(fabric)
             for steps.number, batch in enumerate(tokens(3)):
                 steps.batch = fabrics.own_rows(fabric, batch)
                 getattr(steps, name)()
@@ -109,6 +190,19 @@ def test_under_fabric(world, options):
         return found
 
     assert_same(run(world, main), [alone(main)] * world, 1e-4)
+
+
+def test_a_load_that_assigns_keeps_a_tie_under_a_trainer():
+    class Rewinding(Net):
+        def on_train_batch_start(self, _, number):
+            if number == 1:
+                self.load_state_dict(Net(tied=True, seed=3).state_dict(), assign=dist.is_initialized())
+
+    def main(_=None):
+        fit(model := Rewinding(tied=True), {"tp_plan": PLAN, "fsdp_size": 2} | fabrics.TWO_BY_TWO, max_steps=3)
+        return weights(model)
+
+    assert_same(run(4, main), [alone(main)] * 4, 1e-4)
 
 
 def test_a_trainer_that_detects_anomalies_trains_and_finds_a_nan_in_one_shard():

@@ -18,10 +18,10 @@ from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.memory import describe_kind, is_parameter, is_stored_as_read
 from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_modules
 from lightning_tp_ckpt._base.trees import Contents
-from lightning_tp_ckpt._checkpoint.load.whole_tensors import shard_entries
 from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, with_inner_shards
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._parallel.whole.entries import has_other_pre_hooks
 from lightning_tp_ckpt._sharding.layout import local
 
 _WIDE = 32  # children
@@ -44,8 +44,7 @@ class Change(NamedTuple):
 
 def has_load_code(module: nn.Module) -> bool:
     """Tells whether the module does more than copy its tensors when it is loaded."""
-    pre_hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
-    if module._load_state_dict_post_hooks or any(hook is not shard_entries for hook in pre_hooks):
+    if module._load_state_dict_post_hooks or has_other_pre_hooks(module):
         return True
     kind, own = type(module), vars(module)
     methods = ("_load_from_state_dict", "load_state_dict", "set_extra_state")

@@ -5,20 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.names import own_tensors
 from lightning_tp_ckpt._comm.control.group import ControlGroup
 from lightning_tp_ckpt._deferred import views
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor, LiveTensor, TensorSource, uses_model
 from lightning_tp_ckpt._parallel.optimizer_state import shard_state
 from lightning_tp_ckpt._sharding.boxes import Shape
-from lightning_tp_ckpt._sharding.dtensors import gather_whole, shard_whole
+from lightning_tp_ckpt._sharding.dtensors import gather_whole
 from lightning_tp_ckpt._sharding.layout import copy_share
 
 _Request = tuple[tuple[int, ...], Shape]
@@ -110,24 +108,9 @@ class ShardedCopies(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def accept_in_model(model: nn.Module) -> None:
-    """Lets a script hand whole tensors, such as those of `fabric.load(path)`, to `load_state_dict` itself."""
-    for module in model.modules():
-        if any(isinstance(tensor, DTensor) for tensor in own_tensors(module).values()):
-            module.register_load_state_dict_pre_hook(shard_entries)
-
-
 def accept_in_optimizer(optimizer: Optimizer) -> None:
     with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has no hooks
         optimizer.register_load_state_dict_post_hook(shard_state)
-
-
-@torch.no_grad()
-def shard_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """The hook of `accept_in_model`. It does nothing in a load of ours, whose stand-ins are whole."""
-    for name, tensor in own_tensors(module).items():
-        if isinstance(tensor, DTensor) and _is_whole_value(state.get(key := prefix + name), tensor):
-            state[key] = shard_whole(state[key], tensor.device_mesh, tensor.placements)
 
 
 def _is_whole_value(value: object, target: Tensor) -> bool:

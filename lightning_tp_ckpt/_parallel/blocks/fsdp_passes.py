@@ -1,8 +1,7 @@
 """Makes the forward and backward passes through FSDP2's units safe for any model.
 
 FSDP2 expects that its root module is called, and that all replicas use the same blocks and parameters. A
-LightningModule calls whichever submodule it likes, and a batch may decide what is used. This is the only user of
-FSDP2's private names for `fsdp_size`.
+LightningModule calls whichever submodule it likes, and a batch may decide what is used.
 """
 
 import contextlib
@@ -20,6 +19,7 @@ from lightning_tp_ckpt._base.memory import gradient_state
 from lightning_tp_ckpt._base.names import is_scripted
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.styles.layers import is_linear
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import drop_failed_backward, groups_of, has_failed_backward, reshard
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.layout import local
 
@@ -44,7 +44,7 @@ class FsdpPasses:
     def __init__(self, root: Any, blocks: Sequence[Any], dims: ParallelDims) -> None:
         self._root, self._units, self._dims = root, [*blocks, root], dims
         self._state = root._get_fsdp_state()
-        self._groups = [group for unit in self._units for group in _groups_of(unit._get_fsdp_state())]
+        self._groups = [group for unit in self._units for group in groups_of(unit._get_fsdp_state())]
         self._records = [record for group in self._groups for record in group.fsdp_params]
         self._numbers = {block: number for number, block in enumerate(blocks)}
         self._calls: list[nn.Module] = []  # those under way
@@ -91,8 +91,7 @@ class FsdpPasses:
     def _forget_dtypes(self) -> None:
         """FSDP2 reuses the tensors of its first gather, in the dtypes that they had then."""
         self._is_set_up = False
-        for unit in self._units:
-            unit.reshard()
+        reshard(self._units)
         for record in self._records:
             record.all_gather_outputs = []
             vars(record).pop("_unsharded_param", None)
@@ -110,13 +109,12 @@ class FsdpPasses:
         self._calls.clear()
         self._end_pass()
         self._drop_failed_backward()
-        for unit in self._units:
-            unit.reshard()
+        reshard(self._units)
 
     def _set_up(self) -> None:
         """Runs at the first call, by which time the weights have their memory and their final dtypes."""
         self._state._lazy_init()
-        last = [group for state in self._state._state_ctx.all_states for group in _groups_of(state)][-1:]
+        last = [group for state in self._state._state_ctx.all_states for group in groups_of(state)][-1:]
         for group in (group for group in last if "finalize_backward" not in vars(group)):
             group.finalize_backward = functools.partial(self._after_backward, group.finalize_backward)
         for group in self._groups:
@@ -151,7 +149,7 @@ class FsdpPasses:
             self._pass.enter_context(torch.autocast(device_type, self._dtype, cache_enabled=False))
         if not gathers_root:
             return
-        groups = _groups_of(self._state)
+        groups = groups_of(self._state)
         records = [record for group in groups for record in group.fsdp_params]
         if torch.is_grad_enabled() or any(group.is_unsharded for group in groups):
             self._pass.callback(lambda: [record._setattr_on_modules(record.sharded_param) for record in records])
@@ -230,15 +228,9 @@ class FsdpPasses:
         self._zeros |= {record: gradient_state(record.sharded_param) for record in unused}
 
     def _drop_failed_backward(self) -> None:
-        """Ends a pass that has raised. FSDP2 would keep its gradients where no `zero_grad` reaches them."""
-        if not self._state._state_ctx.post_backward_final_callback_queued or torch._C._current_graph_task_id() >= 0:
-            return
-        for group in self._groups:
-            group._training_state = type(group._training_state).IDLE
-        for record in (record for record in self._records if "_unsharded_param" in vars(record)):
-            record.unsharded_param.grad = record.unsharded_accumulated_grad = None
-        self._has_run_backward = False
-        self._state._root_post_backward_final_callback()
+        if has_failed_backward(self._state):
+            self._has_run_backward = False
+            drop_failed_backward(self._state)
 
     def _has_no_gradient(self, record: Any) -> bool:
         return gradient_state(record.sharded_param) in (None, self._zeros.get(record))
@@ -251,10 +243,6 @@ class FsdpPasses:
             for record in (record for record, is_used in zip(self._records, used, strict=True) if not is_used):
                 record.sharded_param.grad = None
         self._zeros, self._has_run_backward = {}, False
-
-
-def _groups_of(state: Any) -> list[Any]:
-    return vars(state).get("_fsdp_param_groups") or [*filter(None, [vars(state).get("_fsdp_param_group")])]
 
 
 def _is_cast(record: Any) -> bool:

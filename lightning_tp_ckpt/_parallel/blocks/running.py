@@ -206,18 +206,21 @@ class _Moment:
         self._generators = random.getstate(), np.random.get_state()
         self._modules = modules_in(block)
         self._settings: list[_Entry] = []
+        self._trainable: list[tuple[Tensor, bool]] = []
         tables = [module._buffers for module in self._modules if module._buffers]
         self._buffers = [(table, name, _kept(buffer)) for table in tables for name, buffer in table.items()]
         self._versions = [_version_of(buffer) for *_, buffer in self._buffers]
 
     def note_settings(self) -> None:
-        """Notes what may be switched before the backward pass: `training`, an adapter, `functional_call`'s weights.
+        """Notes what may be switched before the backward pass: `training`, an adapter, which weights are frozen.
 
-        It comes after the forward pass, in which the plan's check may have set sizes.
+        So are the weights themselves, for `functional_call`. It comes after the forward pass, in which the plan's check
+        may have set sizes.
         """
         for module in self._modules:
             own = vars(module)
             self._settings += [(own, name, value) for name, value in own.items() if _is_setting(value)]
+            self._trainable += [(p, p.requires_grad) for p in module._parameters.values() if p is not None]
             if not is_under_fsdp(module):  # which shows other tensors at each stage of a pass
                 self._settings += [(module._parameters, *item) for item in module._parameters.items()]
 
@@ -231,11 +234,12 @@ class _Moment:
             (table, name, _kept(buffer, is_written=_version_of(buffer) != version))
             for (table, name, buffer), version in zip(self._buffers, self._versions, strict=True)
         ]
-        _restore(self._generators, [*shown, *changed])
+        toggled = {parameter: flag for parameter, flag in self._trainable if parameter.requires_grad != flag}
+        _restore(self._generators, [*shown, *changed], toggled)
         try:
             yield
         finally:
-            _restore(generators, present)
+            _restore(generators, present, {parameter: not flag for parameter, flag in toggled.items()})
 
 
 def _is_setting(value: object) -> bool:
@@ -253,8 +257,10 @@ def _version_of(buffer: Tensor | None) -> int | None:
     return None if buffer is None or nn.parameter.is_lazy(buffer) else version_of(buffer)
 
 
-def _restore(generators: tuple[Any, Any], entries: Sequence[_Entry]) -> None:
+def _restore(generators: tuple[Any, Any], entries: Sequence[_Entry], trainable: Mapping[Tensor, bool]) -> None:
     random.setstate(generators[0])
     np.random.set_state(generators[1])
     for table, name, value in entries:
         table[name] = value
+    for parameter, flag in trainable.items():
+        parameter.requires_grad = flag

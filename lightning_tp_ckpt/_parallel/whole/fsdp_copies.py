@@ -1,19 +1,81 @@
-"""Refuses what FSDP2 would silently drop: writes to its gathered copies, and tensors in its parameters' places.
+"""Keeps FSDP2's gathered copies in step with its parameters, and refuses what it would silently drop.
 
-A `record` is FSDP2's own, of one parameter.
+That is a write to a copy, or another tensor in a parameter's place. A `record` is FSDP2's own, of one parameter.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch.distributed.fsdp import FSDPModule
 
 from lightning_tp_ckpt._base.memory import is_parameter, is_plain, version_of
 from lightning_tp_ckpt._deferred.interception import DATA_WAS_USED
+from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS
 from lightning_tp_ckpt._sharding.layout import chunk, local
 
-_VERSION = "_tp_ckpt_version"
+_SHOWN = "_tp_ckpt_shown"  # the copy's version and `requires_grad` when FSDP2 put it into the module
+
+
+def copy_of(parameter: Tensor) -> Tensor | None:
+    """Returns the tensor that FSDP2 gives the layer in the place of this parameter, and takes the gradient from."""
+    record = FSDP_PARAMETERS.get(id(parameter))
+    return vars(record).get("_unsharded_param") if record is not None and record.sharded_param is parameter else None
+
+
+def parameter_behind(tensor: Tensor) -> Tensor:
+    """Returns the parameter if this is its gathered copy, and else the tensor itself."""
+    record = FSDP_PARAMETERS.get(id(tensor)) if FSDP_PARAMETERS else None
+    return record.sharded_param if record is not None and vars(record).get("_unsharded_param") is tensor else tensor
+
+
+def reshard(modules: Iterable[nn.Module]) -> list[Any]:
+    """Returns FSDP2's units among these, without the copies that a forward pass with no backward pass has left."""
+    units = [module for module in modules if isinstance(module, FSDPModule)]
+    for unit in units:
+        for group in groups_of(unit._get_fsdp_state()):
+            if group._training_state.name == "FORWARD":  # which has raised. The root would keep its copies
+                group._training_state = type(group._training_state).IDLE
+        unit.reshard()
+    return units
+
+
+def groups_of(state: Any) -> list[Any]:
+    """Returns the groups of records of a unit's state."""
+    return vars(state).get("_fsdp_param_groups") or [*filter(None, [vars(state).get("_fsdp_param_group")])]
+
+
+def has_failed_backward(state: Any) -> bool:
+    """Whether a backward pass through the unit's model has raised. FSDP2 would then not finish any later one."""
+    return state._state_ctx.post_backward_final_callback_queued and torch._C._current_graph_task_id() < 0
+
+
+def drop_failed_backward(state: Any) -> None:
+    """Ends that pass, and drops the gradients that it has not reduced."""
+    for group in (group for other in state._state_ctx.all_states for group in groups_of(other)):
+        group._training_state = type(group._training_state).IDLE
+        for record in (record for record in group.fsdp_params if "_unsharded_param" in vars(record)):
+            record.unsharded_param.grad = record.unsharded_accumulated_grad = None
+    state._root_post_backward_final_callback()
+
+
+def clear_hidden_gradients(shown: Iterable[Tensor], set_to_none: bool) -> None:
+    """Completes a `zero_grad`, which sees either a parameter or its copy. Each may have a gradient."""
+    for parameter in map(parameter_behind, shown):
+        if (copy := copy_of(parameter)) is None:
+            continue
+        record = FSDP_PARAMETERS[id(parameter)]
+        for holder, name in ((parameter, "grad"), (copy, "grad"), (record, "unsharded_accumulated_grad")):
+            if (grad := getattr(holder, name, None)) is not None:
+                setattr(holder, name, None) if set_to_none else local(grad).detach().zero_()
+
+
+def follow_requires_grad(parameter: Tensor) -> None:
+    """Freezes or thaws the copy with its parameter. FSDP2 does so at its next gather, which may be a pass too late."""
+    if (copy := copy_of(parameter)) is not None and copy.requires_grad != parameter.requires_grad:
+        copy.requires_grad = parameter.requires_grad
 
 
 def before_showing(record: Any, parameter: Tensor) -> None:
@@ -21,17 +83,19 @@ def before_showing(record: Any, parameter: Tensor) -> None:
     notes, name = vars(record), record.sharded_param.whole_name
     gathered = notes.get("_unsharded_param")
     if parameter is gathered:
-        shown = record._module_info.module._parameters.get(record._module_info.param_name)
-        own = (record.sharded_param, gathered, notes.get("_sharded_post_forward_param"))
-        if not (any(shown is tensor for tensor in own) and is_parameter(record.sharded_param)):
+        if not _is_in_its_places(record):
             raise RuntimeError(
                 f"{name} is under FSDP2, which would ignore the tensor that has been put in its place, as by "
-                "torch.func.functional_call. Write to the parameter instead, or leave that layer out of FSDP2."
+                "torch.func.functional_call or a parametrisation. Write to the parameter instead, make the change "
+                "before the model is sharded, or leave that layer out of FSDP2."
             )
-        if _VERSION not in notes:
+        if _SHOWN not in notes:
             with DisableTorchFunctionSubclass():
-                notes[_VERSION], vars(parameter)[DATA_WAS_USED] = version_of(parameter), False
-    elif (version := notes.pop(_VERSION, None)) is not None and gathered is not None:
+                notes[_SHOWN], vars(parameter)[DATA_WAS_USED] = (version_of(parameter), parameter.requires_grad), False
+    elif _SHOWN in notes and gathered is not None:
+        version, required_grad = notes.pop(_SHOWN)
+        if gathered.requires_grad != required_grad:
+            record.sharded_param.requires_grad = gathered.requires_grad
         with DisableTorchFunctionSubclass():
             may_differ = vars(gathered).get(DATA_WAS_USED) or version_of(gathered) != version
         if may_differ and _has_changed(record, local(gathered)):
@@ -40,6 +104,15 @@ def before_showing(record: Any, parameter: Tensor) -> None:
                 "outside the forward and backward pass, as in on_train_batch_end; after a forward pass alone, call "
                 "the model's reshard() first. Or leave that layer out of FSDP2."
             )
+
+
+def _is_in_its_places(record: Any) -> bool:
+    """Whether every module that had the parameter still shows one of FSDP2's forms of it."""
+    info = record._module_info
+    forms = (vars(record).get(name) for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"))
+    own = {id(form) for form in forms if form is not None}
+    places = zip((info.module, *info.shared_modules), (info.param_name, *info.shared_param_names), strict=True)
+    return is_parameter(record.sharded_param) and all(id(m._parameters.get(name)) in own for m, name in places)
 
 
 def _has_changed(record: Any, gathered: Tensor) -> bool:

@@ -26,7 +26,7 @@ from lightning_tp_ckpt._sharding.dtensors import all_reduce, gather_whole, own_p
 T = TypeVar("T")
 
 FSDP_AXES = weakref.WeakKeyDictionary[DeviceMesh, int]()  # how many of a mesh's first axes FSDP2 has added
-FSDP_PARAMETERS = weakref.WeakValueDictionary[int, Any]()  # FSDP2's record of a sharded parameter, by its id
+FSDP_PARAMETERS = weakref.WeakValueDictionary[int, Any]()  # FSDP2's records, by the id of a parameter or its copy
 
 
 class _Thread(threading.local):

@@ -19,7 +19,8 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, name_of, needs_root, on_whole_tensors
-from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, THREAD, Form, gathered, is_sharded
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import copy_of, follow_requires_grad
+from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.rules import rule_for
 from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.draws import own_stream
@@ -66,6 +67,8 @@ def handler_of(func: Any) -> Callable[[Any, Sequence[Any], Mapping[str, Any]], A
         return _differentiate
     if name in ("detach", "contiguous", "module_load") and not in_place:
         return lambda func, args, kwargs: _SIMPLE[name](*args, **kwargs)
+    if name == "requires_grad" and in_place:
+        return _set_requires_grad
     if is_attribute and name not in _VIEW_ATTRIBUTES:
         return _describe
     if name in _DESCRIBE or (name.lstrip("_").startswith(("is_", "has_")) and name not in ASK_ABOUT_VALUES):
@@ -93,6 +96,11 @@ _SIMPLE: dict[str, Callable[..., Tensor]] = {
 def _describe(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
+
+
+def _set_requires_grad(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    follow_requires_grad(tensor := _describe(func, args, kwargs))
+    return tensor
 
 
 def _layer(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -199,7 +207,8 @@ def _change_shape(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def _differentiate(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Starts a backward pass from plain tensors, and names its inputs by their edges, so torch sees no subclass."""
-    kwargs, plain = dict(kwargs), gathered
+    kwargs = dict(kwargs)
+    plain: Callable[[Any], Any] = gathered
     for key in kwargs.keys() & {"gradient", "grad_tensors", "grad_outputs"}:
         plain = _own_share if _are_cut_alike(args[0], kwargs[key]) else gathered
         kwargs[key] = _each(plain, kwargs[key])
@@ -238,10 +247,7 @@ def _own_share(value: Any) -> Any:
 
 
 def _gathered_copies(inputs: Sequence[Any]) -> list[Tensor]:
-    """Returns the tensors that FSDP2 gives the layers in the place of these parameters, and takes gradients from."""
-    records = (FSDP_PARAMETERS.get(id(tensor)) for tensor in inputs)
-    copies = (vars(record).get("_unsharded_param") for record in records if record is not None)
-    return [copy for copy in copies if copy is not None and copy.requires_grad]
+    return [copy for copy in map(copy_of, inputs) if copy is not None and copy.requires_grad]
 
 
 def _refuse_under_fsdp(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:

@@ -15,12 +15,13 @@ from lightning_tp_ckpt._deferred.interception import note_use_of_data
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import follow_requires_grad
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.routing import ASK_ABOUT_VALUES, as_dtensors, handler_of, run, run_as_dtensors
 from lightning_tp_ckpt._sharding import layout
 
 
-def _unchecked(name: str) -> Any:
+def _unchecked(name: str, after_write: Callable[[Tensor], None] = lambda _: None) -> Any:
     """Returns an attribute that is read and set without the detour through `__torch_function__`."""
     field = getattr(TensorBase, name)
 
@@ -31,6 +32,7 @@ def _unchecked(name: str) -> Any:
     def write(tensor: Tensor, value: object) -> None:
         with DisableTorchFunctionSubclass():
             field.__set__(tensor, value)
+        after_write(tensor)
 
     return property(read, write)
 
@@ -60,8 +62,8 @@ class WholeTensor(DTensor):
     is_nested: Any = property(attrgetter("_local_tensor.is_nested"))
     is_sparse: Any = property(attrgetter("_local_tensor.is_sparse"))
     is_quantized: Any = property(attrgetter("_local_tensor.is_quantized"))
-    ndim, requires_grad, is_leaf = map(_unchecked, ("ndim", "requires_grad", "is_leaf"))
-    grad_fn, _own_grad = map(_unchecked, ("grad_fn", "grad"))
+    ndim, is_leaf, grad_fn, _own_grad = map(_unchecked, ("ndim", "is_leaf", "grad_fn", "grad"))
+    requires_grad = _unchecked("requires_grad", follow_requires_grad)
 
     @classmethod
     def __torch_function__(
