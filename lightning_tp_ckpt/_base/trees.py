@@ -91,13 +91,18 @@ class Contents:
     def put_back(self) -> None:
         """Refills those that have changed."""
         for container, old in self._saved:
-            if list(map(id, _flat(container))) != list(map(id, old)):
-                container.clear()
-                if isinstance(container, dict):
-                    for key, value in zip(old[::2], old[1::2], strict=True):
-                        container[key] = value
-                else:
-                    container.update(old) if isinstance(container, set) else container.extend(old)
+            refill(container, old)
+
+
+def refill(container: Any, flat: list[Any]) -> None:
+    """Gives a container these members, unless it has just them. For a dict they are keys and values in turn."""
+    if list(map(id, _flat(container))) != list(map(id, flat)):
+        container.clear()
+        if isinstance(container, dict):
+            for key, value in zip(flat[::2], flat[1::2], strict=True):
+                container[key] = value
+        else:
+            container.update(flat) if isinstance(container, set) else container.extend(flat)
 
 
 def _flat(container: Any) -> list[Any]:

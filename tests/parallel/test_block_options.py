@@ -79,6 +79,46 @@ def test_recomputation_has_the_weights_and_settings_of_the_first_run():
     assert_same(run(2, lambda _: train(TP | RECOMPUTE)), [alone(train)] * 2, 1e-5)
 
 
+class Stateful(nn.LayerNorm):
+    """Reads and writes each kind of thing that a module may hold."""
+
+    def __init__(self):
+        super().__init__(WIDTH)
+        self.calls, self.total, self.losses = 0, torch.zeros(()), []
+        self.gate, self.shift, self.act, self.also_losses = torch.ones(WIDTH), (0.0,), torch.sin, self.losses
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += 0.5
+        x = self.act(super().forward(x) * self.gate + self.shift[0]) * self.calls + self.total.item() * x
+        self.losses.append(x.square().mean())
+        return x * len(self.also_losses)
+
+
+@pytest.mark.parametrize("options", [TP, {"tensor_parallel_size": 1, "fsdp_size": 2}], ids=["plan", "fsdp"])
+def test_recomputation_finds_the_attributes_and_hooks_of_the_first_run_and_leaves_no_trace(options):
+    class Steering(Net):
+        def training_step(self, batch, _):
+            first, second = self.blocks
+            with second.up.register_forward_hook(lambda _, args, output: 2 * output):
+                loss = self.loss(batch)
+            first.norm.gate, first.norm.shift, first.norm.act = self.head.weight[0].exp(), (1.0,), torch.cos
+            second.drop, drop = nn.Softsign(), second.drop
+            loss = loss + self.loss(batch) + sum(first.norm.losses)
+            first.norm.gate, first.norm.shift, first.norm.act, second.drop = torch.ones(WIDTH), (0.0,), torch.sin, drop
+            first.norm.losses.clear()
+            return loss
+
+    def train(options=None):
+        model = Steering()
+        model.blocks[0].norm = norm = Stateful()
+        fit(model, options, max_steps=2)
+        assert (norm.calls, norm.total, norm.losses) == (4, 2, [])
+        return weights(model)
+
+    assert_same(run(2, lambda _: train(options | RECOMPUTE)), [alone(train)] * 2, 1e-4)
+
+
 def test_a_transformers_model_keeps_its_cache_and_generates():
     def main(_=None):
         found, batch = {}, tokens()[0]

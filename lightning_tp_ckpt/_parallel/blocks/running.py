@@ -3,14 +3,10 @@
 So keys and names stay, and the block's own hooks, FSDP2's among them, run once and are not compiled.
 """
 
-import contextlib
-import copy
 import functools
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,24 +15,17 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.logs import log
-from lightning_tp_ckpt._base.memory import version_of
-from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
-from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._sharding import draws
 from lightning_tp_ckpt._sharding.unsharded import own_class
 
 _RUNNER = "_tp_ckpt_runner"
-_COPIED_ELEMENTS = 2**16  # a larger buffer is mostly a constant table
-_SCALARS = frozenset({bool, int, float, str})
-_DEPTH = 6  # of the containers and objects among a block's arguments
 _GRAPHS = 64  # for one `forward`: kinds of block, with and without gradients, and shapes. torch stops at 8
 _CACHE = "they are given a cache of keys and values. Call the model with use_cache=False"
 _DROPOUT = "they apply dropout to shards, which compiled code would all give one mask. Set those rates to 0"
-
-_Entry = tuple[dict[str, Any], str, Any]  # one of a module's tables, a name in it, and a value
 
 
 def run_blocks_by(recipe: Recipe, model: nn.Module) -> None:
@@ -135,8 +124,8 @@ class _Runner:
             return False
         streams, devices = draws.own_streams, {p.device for p in block.parameters() if p.is_cuda}
         forgetting = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with torch.random.fork_rng(devices), forgetting, _Moment(block).revisited():
-            self._eagerly(block, *_copied(args, clone=True), **_copied(kwargs, clone=True))
+        with torch.random.fork_rng(devices), forgetting, Moment(block).revisited():
+            self._eagerly(block, *copied(args, clone=True), **copied(kwargs, clone=True))
         return draws.own_streams > streams
 
 
@@ -150,24 +139,22 @@ _KEEPING_DRAWS = functools.partial(create_selective_checkpoint_contexts, _keep_d
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-    """Runs `forward`, and again in the backward pass, where it finds buffers and caches as they were the first time."""
+    """Runs `forward`, and again in the backward pass, where it finds modules and caches as they were the first time."""
     tensors = {id(tensor): tensor for tensor in tensors_of((args, kwargs))}
     places = {key: _Place(number) for number, key in enumerate(tensors)}
-    moment, then = _Moment(block), _copied((args, kwargs), places)
+    moment, then = Moment(block), copied((args, kwargs), places)
     first = [(args, kwargs)]
 
     def run(*given: Tensor) -> Any:
         if first:
             own_args, own_kwargs = first.pop()
             return forward(*own_args, **own_kwargs)
-        own_args, own_kwargs = _copied(then, {id(place): given[place.number] for place in all_places})
+        own_args, own_kwargs = copied(then, {id(place): given[place.number] for place in all_places})
         with moment.revisited():
             return forward(*own_args, **own_kwargs)
 
     all_places = list(places.values())
-    output = checkpoint(run, *tensors.values(), use_reentrant=False)
-    moment.note_settings()
-    return output
+    return checkpoint(run, *tensors.values(), use_reentrant=False)
 
 
 class _Place:
@@ -175,92 +162,3 @@ class _Place:
 
     def __init__(self, number: int) -> None:
         self.number = number
-
-
-def _copied(value: Any, swaps: Mapping[int, object] = {}, *, clone: bool = False, depth: int = _DEPTH) -> Any:
-    """Copies containers and objects, such as a cache of keys and values, but not their tensors unless `clone`."""
-    if id(value) in swaps:
-        return swaps[id(value)]
-    if isinstance(value, Tensor):
-        return value.clone() if clone else value
-    if not depth or callable(value) or type(value).__reduce_ex__ is not object.__reduce_ex__:
-        return value
-    inner = functools.partial(_copied, swaps=swaps, clone=clone, depth=depth - 1)
-    if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))(map(inner, value))
-    if not (isinstance(value, list | dict) or (hasattr(value, "__dict__") and type(value).__module__ != "builtins")):
-        return value
-    copied = copy.copy(value)
-    if isinstance(value, list):
-        copied[:] = map(inner, value)
-    for table in (copied if isinstance(value, dict) else {}, getattr(copied, "__dict__", {})):
-        for key, member in list(table.items()):
-            table[key] = inner(member)
-    return copied
-
-
-class _Moment:
-    """What a block may read besides its arguments and torch's generators: its modules' state, and other generators."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._generators = random.getstate(), np.random.get_state()
-        self._modules = modules_in(block)
-        self._settings: list[_Entry] = []
-        self._trainable: list[tuple[Tensor, bool]] = []
-        tables = [module._buffers for module in self._modules if module._buffers]
-        self._buffers = [(table, name, _kept(buffer)) for table in tables for name, buffer in table.items()]
-        self._versions = [_version_of(buffer) for *_, buffer in self._buffers]
-
-    def note_settings(self) -> None:
-        """Notes what may be switched before the backward pass: `training`, an adapter, which weights are frozen.
-
-        So are the weights themselves, for `functional_call`. It comes after the forward pass, in which the plan's check
-        may have set sizes.
-        """
-        for module in self._modules:
-            own = vars(module)
-            self._settings += [(own, name, value) for name, value in own.items() if _is_setting(value)]
-            self._trainable += [(p, p.requires_grad) for p in module._parameters.values() if p is not None]
-            if not is_under_fsdp(module):  # which shows other tensors at each stage of a pass
-                self._settings += [(module._parameters, *item) for item in module._parameters.items()]
-
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        """Shows the body that state, and undoes what it does to it: BatchNorm must count a batch once."""
-        generators = random.getstate(), np.random.get_state()
-        changed = [(table, key, old) for table, key, old in self._settings if key in table and table[key] is not old]
-        present = [(table, name, table[name]) for table, name, _ in (*self._buffers, *changed)]
-        shown = [
-            (table, name, _kept(buffer, is_written=_version_of(buffer) != version))
-            for (table, name, buffer), version in zip(self._buffers, self._versions, strict=True)
-        ]
-        toggled = {parameter: flag for parameter, flag in self._trainable if parameter.requires_grad != flag}
-        _restore(self._generators, [*shown, *changed], toggled)
-        try:
-            yield
-        finally:
-            _restore(generators, present, {parameter: not flag for parameter, flag in toggled.items()})
-
-
-def _is_setting(value: object) -> bool:
-    """A tensor is none, nor what may hold one: it could keep the graph that holds this record alive for good."""
-    return type(value) in _SCALARS or (type(value) is list and all(type(item) is str for item in value))
-
-
-def _kept(buffer: Tensor | None, *, is_written: bool = False) -> Tensor | None:
-    if buffer is None or nn.parameter.is_lazy(buffer) or (buffer.numel() > _COPIED_ELEMENTS and not is_written):
-        return buffer
-    return buffer.clone()
-
-
-def _version_of(buffer: Tensor | None) -> int | None:
-    return None if buffer is None or nn.parameter.is_lazy(buffer) else version_of(buffer)
-
-
-def _restore(generators: tuple[Any, Any], entries: Sequence[_Entry], trainable: Mapping[Tensor, bool]) -> None:
-    random.setstate(generators[0])
-    np.random.set_state(generators[1])
-    for table, name, value in entries:
-        table[name] = value
-    for parameter, flag in trainable.items():
-        parameter.requires_grad = flag

@@ -9,6 +9,8 @@ from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 Sizes = Sequence[tuple[object, str, object]]  # an owner, one of its attributes, and the value for this rank
 
+SWITCHED = "_tp_ckpt_switched"  # the attribute in which a module lists those of its sizes that a block sets
+
 
 @dataclass(eq=False)
 class Block:
@@ -65,6 +67,8 @@ class Block:
         self.mode, self._whole_sizes = mode, [(owner, name, getattr(owner, name)) for owner, name, _ in sizes]
         for owner, name, value in sizes:
             setattr(owner, name, value)
+            if isinstance(owner, nn.Module):
+                vars(owner)[SWITCHED] = {name, *vars(owner).get(SWITCHED, ())}
         for member in self.members:
             if (style := style_of(member)) is not None:
                 style.gathers = mode is None

@@ -1,0 +1,180 @@
+"""Notes what a block finds when it is called, so that a second run finds the same and leaves no trace."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import operator
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from lightning_tp_ckpt._base.memory import is_parameter, version_of
+from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
+from lightning_tp_ckpt._base.trees import Contents, refill
+from lightning_tp_ckpt._parallel.holders import is_under_fsdp
+from lightning_tp_ckpt._parallel.plans.block import SWITCHED
+
+_COPIED_ELEMENTS = 2**16  # a larger tensor is mostly a constant table
+_COPIED_ITEMS = 1000  # a longer list is mostly a log
+_DEPTH = 6  # of the containers and objects among a block's arguments
+_NESTING = 4  # of the containers among a module's attributes
+_CONTAINERS = frozenset({list, dict, OrderedDict, defaultdict, set, deque})
+_TABLES = operator.itemgetter("_modules", *(name for name in MODULE_FIELDS if name.startswith("_forward_")))
+_TORCHS_OWN = MODULE_FIELDS - {"training"}
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
+
+def copied(value: Any, swaps: Mapping[int, object] = {}, *, clone: bool = False, depth: int = _DEPTH) -> Any:
+    """Copies containers and objects, such as a cache of keys and values, but not their tensors unless `clone`."""
+    if id(value) in swaps:
+        return swaps[id(value)]
+    if isinstance(value, Tensor):
+        return value.clone() if clone else value
+    if not depth or callable(value) or type(value).__reduce_ex__ is not object.__reduce_ex__:
+        return value
+    inner = functools.partial(copied, swaps=swaps, clone=clone, depth=depth - 1)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(map(inner, value))
+    if not (isinstance(value, list | dict) or (hasattr(value, "__dict__") and type(value).__module__ != "builtins")):
+        return value
+    result = copy.copy(value)
+    if isinstance(value, list):
+        result[:] = map(inner, value)
+    for table in (result if isinstance(value, dict) else {}, getattr(result, "__dict__", {})):
+        for key, member in list(table.items()):
+            table[key] = inner(member)
+    return result
+
+
+class Moment:
+    """What a block may read besides its arguments and torch's generators: its modules' state, and other generators.
+
+    A module's state is its attributes, buffers, parameters, submodules and forward hooks, with the contents of plain
+    containers. Any other object, such as a config, is seen as it is by then.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self._generators = random.getstate(), np.random.get_state()
+        self._notes: dict[int, _Tensor | _Container] = {}  # by id, so that what two modules share stays one thing
+        modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
+        self._attributes = [(module, self._note_all(_attributes_of(module).items())) for module in modules]
+        tables = [table for module in modules for table in _TABLES(vars(module))]
+        tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
+        self._tables = [(table, table.copy() if table else {}) for table in tables if isinstance(table, dict)]
+        self._buffers = [(m._buffers, self._note_all(m._buffers.items())) for m in modules if len(m._buffers)]
+        self._trainable = [(p, p.requires_grad) for m in modules for p in m._parameters.values() if p is not None]
+
+    def _note_all(self, items: Iterable[tuple[Any, Any]], depth: int = _NESTING) -> dict[Any, Any]:
+        return {key: value if type(value) in _SCALARS else self._note(value, depth) for key, value in items}
+
+    def _note(self, value: Any, depth: int) -> Any:
+        if id(value) in self._notes:
+            return self._notes[id(value)]
+        if type(value) in _CONTAINERS and depth and len(value) <= _COPIED_ITEMS:
+            items = self._note_all(value.items() if isinstance(value, dict) else enumerate(value), depth - 1)
+            (empty := value.copy()).clear()
+            return self._notes.setdefault(id(value), _Container(id(value), empty, items))
+        if not isinstance(value, Tensor) or is_parameter(value):
+            return value
+        if value.requires_grad:  # the second run needs no graph, and this record would keep that alive
+            return value if value.is_leaf else value.detach().requires_grad_()
+        kept = value.clone() if value.numel() <= _COPIED_ELEMENTS else value
+        return self._notes.setdefault(id(value), _Tensor(kept, version_of(kept)))
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Shows the body that state, and undoes what it does to it: BatchNorm must count a batch once."""
+        present = [(module, noted, _attributes_of(module)) for module, noted in self._attributes]
+        containers = {id(each): each for *_, now in present for each in _containers_in(now.values(), _NESTING)}
+        changed = [(table, old) for table, old in self._tables if (table or old) and not _is_same(table, old)]
+        shown: dict[int, Any] = {}
+
+        def show(note: Any) -> Any:
+            if type(note) not in (_Tensor, _Container):
+                return note
+            if id(note) not in shown:
+                shown[id(note)] = note.restored() if type(note) is _Tensor else note.refilled(containers, show)
+            return shown[id(note)]
+
+        with contextlib.ExitStack() as undo:
+            undo.callback(shown.clear)  # `show` refers to itself, and so outlives this call
+            undo.callback(Contents([*containers.values(), *(table for table, _ in changed)]).put_back)
+            undo.callback(_set_generators, random.getstate(), np.random.get_state())
+            _set_generators(*self._generators)
+            for table, old in changed:
+                refill(table, [*itertools.chain(*old.items())])
+            for module, noted, now in present:
+                undo.callback(_set_attributes, module, now)
+                _set_attributes(module, {name: show(note) for name, note in noted.items()})
+            for table, noted in self._buffers:  # one by one, which a scripted module's table takes too
+                for name in (name for name in noted if name in table):
+                    undo.callback(table.__setitem__, name, table[name])
+                    table[name] = show(noted[name])
+            for parameter, was_trainable in self._trainable:
+                if parameter.requires_grad != was_trainable:
+                    undo.callback(setattr, parameter, "requires_grad", not was_trainable)
+                    parameter.requires_grad = was_trainable
+            yield
+
+
+class _Tensor(NamedTuple):
+    """A tensor's earlier values: a copy if it is small, and else the tensor itself."""
+
+    kept: Tensor
+    version: int
+
+    def restored(self) -> Tensor:
+        is_constant = self.kept.numel() > _COPIED_ELEMENTS and version_of(self.kept) == self.version
+        return self.kept if is_constant else self.kept.clone()
+
+
+class _Container(NamedTuple):
+    """A container's earlier contents. It is not held, since the block's outputs may go into it, and hold this."""
+
+    key: int
+    empty: Any
+    items: dict[Any, Any]
+
+    def refilled(self, containers: Mapping[int, Any], show: Callable[[Any], Any]) -> Any:
+        """Fills the container itself if a module still has it, since other code may reach it in other ways."""
+        target = containers.get(self.key)
+        target = target if type(target) is type(self.empty) else self.empty.copy()
+        items = {key: show(note) for key, note in self.items.items()}
+        refill(target, [*itertools.chain(*items.items())] if isinstance(target, dict) else [*items.values()])
+        return target
+
+
+def _attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Leaves out ours, and the sizes that a plan's check may set within the first run."""
+    own = vars(module)
+    names = own.keys() - _TORCHS_OWN - own.get(SWITCHED, set())
+    return {name: own[name] for name in names if not name.startswith("_tp_ckpt")}
+
+
+def _is_same(table: Mapping[Any, object], other: Mapping[Any, object]) -> bool:
+    return list(table) == list(other) and all(map(operator.is_, table.values(), other.values()))
+
+
+def _set_attributes(module: nn.Module, values: Mapping[str, Any]) -> None:
+    own = vars(module)
+    for name in _attributes_of(module).keys() - values.keys():
+        del own[name]
+    own.update({name: values[name] for name in values.keys() - own.get(SWITCHED, set())})
+
+
+def _containers_in(values: Iterable[Any], depth: int) -> Iterator[Any]:
+    for value in values:
+        if type(value) in _CONTAINERS and depth and len(value) <= _COPIED_ITEMS:
+            yield value
+            yield from _containers_in(value.values() if isinstance(value, dict) else value, depth - 1)
+
+
+def _set_generators(python: Any, numpy: Any) -> None:
+    random.setstate(python)
+    np.random.set_state(numpy)
