@@ -168,7 +168,6 @@ class CopyWatch:
     def is_due(self) -> bool:
         return self._steps >= self._due
 
-    @torch.compiler.disable
     def before_step(self) -> None:
         """All ranks of a stage must call it, and all raise a `ValueError` if copies differ."""
         if self._axes and self._taken is None and self.is_due:

@@ -114,6 +114,7 @@ class DrivenModel:
         shown = (p for module in self._owners for p in module._parameters.values() if p is not None)
         return map(parameter_behind, shown) if self._units else shown
 
+    @torch.compiler.disable
     def watch(self) -> None:
         """Starts to notice the gradients of all that is trainable now."""
         if not self._has_looked_at_shards and any(map(is_under_fsdp, self._owners)):
@@ -255,11 +256,13 @@ class GradientDriver:
 
     # The step
 
+    @torch.compiler.disable
     def complete(self, parameters: Sequence[Tensor]) -> None:
         """Gives the parameters their final gradients."""
         if not self.is_final:
             self._complete(*self.by_model(parameters))
 
+    @torch.compiler.disable
     def before_step(self, parameters: Sequence[Tensor], is_averaged: bool = False) -> None:
         """Completes and checks the gradients that an optimizer is about to apply.
 

@@ -13,6 +13,7 @@ from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, saved, toke
 from support.models.tiny import tiny_model
 from support.ranks import alone, failure, logged, run
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 TP = {"tensor_parallel_size": 2, "tp_plan": PLAN}
 RECOMPUTE = {"activation_checkpointing": True}
@@ -117,6 +118,22 @@ def test_recomputation_finds_the_attributes_and_hooks_of_the_first_run_and_leave
         return weights(model)
 
     assert_same(run(2, lambda _: train(options | RECOMPUTE)), [alone(train)] * 2, 1e-4)
+
+
+def test_recomputation_has_the_global_hooks_and_the_attention_kernel_of_the_first_run():
+    def doubled(module, _, output):
+        return 2 * output if isinstance(module, nn.SiLU) else None
+
+    def main(_=None):
+        fabric = fabrics.launch(tp_plan="auto", **RECOMPUTE)
+        model = fabric.setup(llama(hidden_act="swish"))
+        with sdpa_kernel(SDPBackend.MATH), nn.modules.module.register_module_forward_hook(doubled):
+            loss = model(tokens()[0], labels=tokens()[0]).loss
+        fabric.backward(loss)
+        assert torch.backends.cuda.flash_sdp_enabled()
+        return fabrics.whole([parameter.grad for parameter in model.parameters()])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
 def test_a_transformers_model_keeps_its_cache_and_generates():
@@ -226,6 +243,25 @@ def test_like_blocks_share_one_graph_with_recomputation_and_fsdp():
 
 
 @pytest.mark.traced
+def test_compiled_blocks_run_the_hooks_that_only_one_has_and_those_that_come_later():
+    def doubled(module, _, output):
+        return 2 * output if isinstance(module, nn.LayerNorm) else None
+
+    def main(_=None):
+        fabric = fabrics.launch(compile={"backend": "eager"})
+        model, outputs = fabric.setup(Net()), []
+        for register in (
+            model.blocks[1].norm.register_forward_hook,
+            model.blocks[0].norm.register_forward_hook,
+            nn.modules.module.register_module_forward_hook,
+        ):
+            with register(doubled):
+                outputs.append(model(tokens()[0]).detach())
+        return outputs
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
 def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistakes_are_named():
     def main(_):
         graphs = []

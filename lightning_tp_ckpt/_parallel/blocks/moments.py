@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -26,7 +27,9 @@ _DEPTH = 6  # of the containers and objects among a block's arguments
 _NESTING = 4  # of the containers among a module's attributes
 _CONTAINERS = frozenset({list, dict, OrderedDict, defaultdict, set, deque})
 _TABLES = operator.itemgetter("_modules", *(name for name in MODULE_FIELDS if name.startswith("_forward_")))
+_GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_forward_")]
 _TORCHS_OWN = MODULE_FIELDS - {"training"}
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")  # as `sdpa_kernel` sets them, for a CPU too
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -53,18 +56,18 @@ def copied(value: Any, swaps: Mapping[int, object] = {}, *, clone: bool = False,
 
 
 class Moment:
-    """What a block may read besides its arguments and torch's generators: its modules' state, and other generators.
+    """What a block may read besides its arguments and torch's generators: its modules' state, and the process's.
 
     A module's state is its attributes, buffers, parameters, submodules and forward hooks, with the contents of plain
     containers. Any other object, such as a config, is seen as it is by then.
     """
 
     def __init__(self, block: nn.Module) -> None:
-        self._generators = random.getstate(), np.random.get_state()
+        self._process = _Process.now()
         self._notes: dict[int, _Tensor | _Container] = {}  # by id, so that what two modules share stays one thing
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
         self._attributes = [(module, self._note_all(_attributes_of(module).items())) for module in modules]
-        tables = [table for module in modules for table in _TABLES(vars(module))]
+        tables = [*_GLOBAL_HOOKS, *(table for module in modules for table in _TABLES(vars(module)))]
         tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
         self._tables = [(table, table.copy() if table else {}) for table in tables if isinstance(table, dict)]
         self._buffers = [(m._buffers, self._note_all(m._buffers.items())) for m in modules if len(m._buffers)]
@@ -105,8 +108,8 @@ class Moment:
         with contextlib.ExitStack() as undo:
             undo.callback(shown.clear)  # `show` refers to itself, and so outlives this call
             undo.callback(Contents([*containers.values(), *(table for table, _ in changed)]).put_back)
-            undo.callback(_set_generators, random.getstate(), np.random.get_state())
-            _set_generators(*self._generators)
+            undo.callback(_Process.now().restore)
+            self._process.restore()
             for table, old in changed:
                 refill(table, [*itertools.chain(*old.items())])
             for module, noted, now in present:
@@ -175,6 +178,20 @@ def _containers_in(values: Iterable[Any], depth: int) -> Iterator[Any]:
             yield from _containers_in(value.values() if isinstance(value, dict) else value, depth - 1)
 
 
-def _set_generators(python: Any, numpy: Any) -> None:
-    random.setstate(python)
-    np.random.set_state(numpy)
+class _Process(NamedTuple):
+    """What a block reads of the process, but for what torch's `checkpoint` repeats: its generators, and autocast."""
+
+    python: Any
+    numpy: Any
+    attention_kernels: list[bool]
+
+    @staticmethod
+    def now() -> "_Process":
+        kernels = [getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")() for kernel in _ATTENTION_KERNELS]
+        return _Process(random.getstate(), np.random.get_state(), kernels)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        for kernel, is_enabled in zip(_ATTENTION_KERNELS, self.attention_kernels, strict=True):
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(is_enabled)

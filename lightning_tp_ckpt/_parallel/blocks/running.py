@@ -75,7 +75,7 @@ class _Runner:
     ) -> None:
         self.own_forward = own_forward
         self._path, self._recomputes, self._arguments, self._said = path, recomputes, arguments, said
-        self._compiled: Callable[..., Any] | None = None
+        self._compiled: tuple[object, Callable[..., Any]] | None = None  # a `forward`, and what runs it
         self._draws_on_shards: bool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,15 +97,19 @@ class _Runner:
         return self.own_forward(*args, **kwargs)
 
     def _compiledly(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None:
-            self._compiled = torch.compile(self.own_forward or own_class(block).forward, **self._arguments or {})
-        config = torch._dynamo.config
-        with config.patch(recompile_limit=max(config.recompile_limit, _GRAPHS)):
-            return self._compiled(*args, **kwargs) if self.own_forward else self._compiled(block, *args, **kwargs)
+        forward = self.own_forward or own_class(block).forward
+        if self._compiled is None or self._compiled[0] is not forward:
+            self._compiled = forward, torch.compile(forward, **self._arguments or {})
+        config, compiled = torch._dynamo.config, self._compiled[1]
+        # By default a graph made without hooks would serve a block that has some, and skip them.
+        with config.patch(recompile_limit=max(config.recompile_limit, _GRAPHS), skip_nnmodule_hook_guards=False):
+            return compiled(*args, **kwargs) if self.own_forward else compiled(block, *args, **kwargs)
 
     def _compiles(self, block: nn.Module, args: Arguments, kwargs: Keywords) -> bool:
         """A call with a cache is not compiled, since each layer and each new length would take a graph of its own."""
         if self._arguments is None or torch._dynamo.eval_frame._stance.stance == "force_eager":  # as in a plan's check
+            return False
+        if nn.modules.module._has_any_global_hook():  # compiled code would skip it
             return False
         has_cache = any(map(is_cache, (*args, *kwargs.values())))
         if not block.training:
