@@ -1,7 +1,7 @@
 """Fine-tunes a published transformers model on the lines of a text file, with the layout in finetune_hf.yaml.
 
 It stops after four steps. The second command resumes on two ranks, by FSDP2 alone. Each ends with a folder that is
-ready to publish. Needs the `transformers` extra, and `jsonargparse[signatures]`.
+ready to publish. Needs the `transformers` extra, and `jsonargparse[signatures]<5`.
 
     python examples/finetune_hf.py fit --config examples/finetune_hf.yaml
     python examples/finetune_hf.py fit --config examples/finetune_hf.yaml --ckpt_path last --trainer.max_steps 8 \
