@@ -262,6 +262,20 @@ def test_compiled_blocks_run_the_hooks_that_only_one_has_and_those_that_come_lat
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
+def test_a_compiled_block_gives_each_shard_its_own_mask_when_dropout_is_turned_on_later():
+    class Scheduled(Net):
+        def on_train_batch_start(self, _, number):
+            for block in self.blocks:
+                block.drop.p = 0.3 * number
+
+    def train(options):
+        fit(model := Scheduled(), TP | options, max_steps=3)
+        return weights(model)
+
+    for plain, compiled in run(2, lambda _: (train({}), train({"compile": {"backend": "eager"}}))):
+        assert_same(compiled, plain, 1e-5)
+
+
 def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistakes_are_named():
     def main(_):
         graphs = []

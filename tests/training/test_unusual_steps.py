@@ -101,6 +101,7 @@ class Steps:
 
     def after_a_load_that_assigns(self):
         if self.number == 1:
+            self._loss()
             self.model.load_state_dict(Net(seed=3).state_dict(), assign=True)
             self._make_optimizer()
         self.backward(self._loss())

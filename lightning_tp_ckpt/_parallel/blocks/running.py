@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.logs import log
+from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.recipe import Recipe
@@ -76,7 +77,7 @@ class _Runner:
         self.own_forward = own_forward
         self._path, self._recomputes, self._arguments, self._said = path, recomputes, arguments, said
         self._compiled: tuple[object, Callable[..., Any]] | None = None  # a `forward`, and what runs it
-        self._draws_on_shards: bool | None = None
+        self._draws_on_shards: dict[tuple[bool, ...], bool] = {}  # by which of the block's rates are zero
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": None}
@@ -114,9 +115,10 @@ class _Runner:
         has_cache = any(map(is_cache, (*args, *kwargs.values())))
         if not block.training:
             return not has_cache
-        if self._draws_on_shards is None and not has_cache:
-            self._draws_on_shards = self._try_for_draws(block, args, kwargs)
-        obstacle = _CACHE if has_cache else _DROPOUT if self._draws_on_shards else None
+        rates = tuple(m.training and v > 0 for m in modules_in(block) for v in vars(m).values() if type(v) is float)
+        if rates not in self._draws_on_shards and not has_cache:
+            self._draws_on_shards[rates] = self._try_for_draws(block, args, kwargs)
+        obstacle = _CACHE if has_cache else _DROPOUT if self._draws_on_shards[rates] else None
         if obstacle and torch.is_grad_enabled() and type(block) not in self._said and dist.get_rank() == 0:
             self._said.add(type(block))
             log.warning(f"{self._path} and its like are not compiled for training: {obstacle} to compile them.")

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.names import modules_in, own_tensors
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor
 from lightning_tp_ckpt._sharding.dtensors import shard_whole
 
@@ -33,8 +34,8 @@ def _shard_entries(module: nn.Module, state: dict[str, Any], prefix: str, metada
     With `assign=True` a parameter takes the entry's memory and stays itself, since FSDP2, the other holders of a tied
     weight and the averaging of gradients would all go on with the old one.
     """
-    for name, tensor in own_tensors(module).items():
-        value = state.get(key := prefix + name)
+    for name, shown in own_tensors(module).items():
+        tensor, value = parameter_behind(shown), state.get(key := prefix + name)
         if not (isinstance(tensor, DTensor) and isinstance(value, Tensor) and value.shape == tensor.shape):
             continue
         if not isinstance(value, DTensor):
