@@ -1,4 +1,8 @@
-"""The order of a module's hooks."""
+"""Puts our code into torch's calls: by a module's hooks, and around a method that has none."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
@@ -13,3 +17,14 @@ def run_first(handle: RemovableHandle) -> RemovableHandle:
     for number in [number for number in table if number != handle.id]:
         table[number] = table.pop(number)
     return handle
+
+
+def wrap_method(owner: type, name: str, around: Callable[..., Any]) -> None:
+    """Sends a method's calls to `around`, for good. That gets the method first, and then the call's arguments."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs)
+
+    setattr(owner, name, wrapper)

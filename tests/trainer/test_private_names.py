@@ -130,7 +130,7 @@ TORCH = {
     "torch.distributed.tensor._random": "_rng_tracker OffsetBasedRNGTracker._distribute_region(self,spec)",
     "torch.distributed.tensor.parallel": "ParallelStyle._apply(self,module,device_mesh)",
     "torch.distributed.tensor.placement_types": "_StridedShard",
-    "torch.nn": "Module._apply(self,fn) MultiheadAttention._reset_parameters",
+    "torch.nn": "Module._apply(self,fn) Module._named_members MultiheadAttention._reset_parameters",
     "torch.nn.modules.module": "_has_any_global_hook",
     "torch.optim": "Adam._init_group",
     "torch.optim.optimizer": "_foreach_supported_types",

@@ -132,6 +132,22 @@ class StepsUnderOwnFsdp(Steps):
         self.model.zero_grad(self.number == 1)
         self.backward(loss)
 
+    def cleared_by_hand_and_clipped_after_a_forward_pass(self):
+        self.backward(self._loss(3))
+        loss = self._loss()
+        for parameter in self.model.parameters():
+            parameter.grad = None
+        self.backward(loss)
+        self._loss()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+
+    def with_weights_edited_after_an_evaluation(self):
+        with torch.no_grad():
+            self._loss()
+            for parameter in self.model.parameters() if self.number else self.optimizer.param_groups[0]["params"]:
+                (parameter.data if self.number == 1 else parameter).mul_(0.9)
+        self.backward(self._loss())
+
     def after_dropping_what_has_accumulated(self):
         with self.fabric.no_backward_sync(self.wrapped):
             self.backward(self._loss(3))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.hooks import wrap_method
 from lightning_tp_ckpt._parallel.successors import NOTE
 
 _CLASS = "_tp_ckpt_class"  # the attribute in which a DTensor names the subclass of `nn.Parameter` that it stands for
@@ -84,14 +85,9 @@ def _from_class(tensor: DTensor, name: str) -> Any:
 @functools.cache
 def follow_replacements() -> None:
     """Wraps, for good, the methods of torch that replace a parameter and call no hook."""
-    _wrap(nn.Module, "_apply", _convert)
-    _wrap(FSDPParam, "_init_sharded_param", _shard)
-    _wrap(FSDPParam, "init_unsharded_param", _unshard)
-
-
-def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
-    method = getattr(owner, name)
-    setattr(owner, name, functools.wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs)))
+    wrap_method(nn.Module, "_apply", _convert)
+    wrap_method(FSDPParam, "_init_sharded_param", _shard)
+    wrap_method(FSDPParam, "init_unsharded_param", _unshard)
 
 
 def _convert(method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

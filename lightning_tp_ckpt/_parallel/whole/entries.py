@@ -35,7 +35,7 @@ def _shard_entries(module: nn.Module, state: dict[str, Any], prefix: str, metada
     weight and the averaging of gradients would all go on with the old one.
     """
     for name, shown in own_tensors(module).items():
-        tensor, value = parameter_behind(shown), state.get(key := prefix + name)
+        tensor, value = None if shown is None else parameter_behind(shown), state.get(key := prefix + name)
         if not (isinstance(tensor, DTensor) and isinstance(value, Tensor) and value.shape == tensor.shape):
             continue
         if not isinstance(value, DTensor):

@@ -4,6 +4,7 @@ That is a write to a copy, or another tensor in a parameter's place. A `record` 
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +14,48 @@ from torch.distributed.fsdp import FSDPModule
 
 from lightning_tp_ckpt._base.memory import is_parameter, is_plain, version_of
 from lightning_tp_ckpt._deferred.interception import DATA_WAS_USED
+from lightning_tp_ckpt._parallel.whole.edits import edits_of
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS
 from lightning_tp_ckpt._sharding.layout import chunk, local
 
-_SHOWN = "_tp_ckpt_shown"  # the copy's version and `requires_grad` when FSDP2 put it into the module
+_SHOWN = "_tp_ckpt_shown"
+
+
+@dataclass
+class _Shown:
+    """How things stood when FSDP2 put a copy into its module.
+
+    Attributes:
+        version: The copy's.
+        writes: The parameter's.
+        state: That of the unit, once a forward pass has used the copy.
+    """
+
+    version: int
+    requires_grad: bool
+    writes: tuple[int, ...]
+    state: Any = None
+
+
+def _writes_to(parameter: Tensor) -> tuple[int, ...]:
+    with DisableTorchFunctionSubclass():
+        return version_of(parameter), edits_of(parameter)
+
+
+def is_stale(record: Any) -> bool:
+    """Whether the parameter has been written to since the copy that its module shows was gathered."""
+    return (shown := vars(record).get(_SHOWN)) is not None and shown.writes != _writes_to(record.sharded_param)
+
+
+def note_forward(state: Any) -> None:
+    for record in (record for group in groups_of(state) for record in group.fsdp_params if _SHOWN in vars(record)):
+        vars(record)[_SHOWN].state = state
+
+
+def is_left_over(tensor: Tensor) -> bool:
+    """Whether it belongs to a unit whose forward pass has ended, and left the copies in the modules."""
+    shown = vars(record).get(_SHOWN) if (record := FSDP_PARAMETERS.get(id(tensor))) is not None else None
+    return shown is not None and shown.state is not None and shown.state._training_state.name == "IDLE"
 
 
 def copy_of(parameter: Tensor) -> Tensor | None:
@@ -91,13 +130,16 @@ def before_showing(record: Any, parameter: Tensor) -> None:
             )
         if _SHOWN not in notes:
             with DisableTorchFunctionSubclass():
-                notes[_SHOWN], vars(parameter)[DATA_WAS_USED] = (version_of(parameter), parameter.requires_grad), False
+                notes[_SHOWN] = _Shown(version_of(parameter), parameter.requires_grad, _writes_to(record.sharded_param))
+                vars(parameter)[DATA_WAS_USED] = False
     elif _SHOWN in notes and gathered is not None:
-        version, required_grad = notes.pop(_SHOWN)
-        if gathered.requires_grad != required_grad:
+        was_stale, shown = is_stale(record), notes.pop(_SHOWN)
+        if gathered.requires_grad != shown.requires_grad:
             record.sharded_param.requires_grad = gathered.requires_grad
         with DisableTorchFunctionSubclass():
-            may_differ = vars(gathered).get(DATA_WAS_USED) or version_of(gathered) != version
+            is_written = version_of(gathered) != shown.version
+        # A stale copy differs from its parameter anyway, so the use of its `data` proves nothing.
+        may_differ = is_written or (vars(gathered).get(DATA_WAS_USED) and not was_stale)
         if may_differ and _has_changed(record, local(gathered)):
             raise RuntimeError(
                 f"{name} was changed while FSDP2 had gathered it, and FSDP2 would drop that change. Write to it "

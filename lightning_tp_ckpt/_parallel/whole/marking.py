@@ -1,18 +1,13 @@
 """Makes a model's sharded parameters act as whole tensors, whoever has sharded them."""
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 from torch.optim.optimizer import _foreach_supported_types as optimizers_foreach_types
 from torch.utils import _foreach_utils
 
@@ -20,10 +15,8 @@ from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._deferred.interception import intercept_data_for_good
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import (
     before_showing,
-    clear_hidden_gradients,
-    drop_failed_backward,
-    has_failed_backward,
 )
+from lightning_tp_ckpt._parallel.whole.fsdp_patches import reach_parameters
 from lightning_tp_ckpt._parallel.whole.meeting import watch
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_AXES, FSDP_PARAMETERS
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark, whole_hook
@@ -83,52 +76,11 @@ def _show_parameter(record: Any, parameter: nn.Parameter) -> None:
     if FSDP_PARAMETERS.get(id(parameter)) is not record:
         FSDP_PARAMETERS[id(parameter)] = record
     if isinstance(record.sharded_param, WholeTensor):
-        _extend_zero_grad()
+        reach_parameters()
         before_showing(record, parameter)
     _show_as_torch_does(record, parameter)
-
-
-@functools.cache
-def _extend_zero_grad() -> None:
-    """Has it reach the gradients that FSDP2 keeps out of sight: between the passes, and while they accumulate."""
-
-    def extend(kind: type[nn.Module | Optimizer], parameters: Callable[[Any], Iterable[Tensor]]) -> None:
-        as_torch_does: Any = kind.zero_grad
-
-        @torch.compiler.disable
-        @functools.wraps(as_torch_does)
-        def zero_grad(owner: Any, set_to_none: bool = True) -> None:
-            as_torch_does(owner, set_to_none)
-            clear_hidden_gradients(parameters(owner), set_to_none)
-
-        kind.zero_grad = zero_grad  # type: ignore[method-assign]
-
-    extend(nn.Module, lambda module: module.parameters())
-    extend(Optimizer, lambda optimizer: (p for group in optimizer.param_groups for p in group["params"]))
-
-
-@torch.compiler.disable
-@functools.wraps(FSDPState._pre_forward)
-def _begin_forward(state: Any, *args: Any) -> Any:
-    if has_failed_backward(state):
-        drop_failed_backward(state)
-    return _forward_as_torch_does(state, *args)
-
-
-def _begin_backward(group: Any, *args: Any) -> None:
-    """Refuses `create_graph=True`, since the second pass would read the memory that FSDP2 frees after the first."""
-    if torch.is_grad_enabled() and group.reshard_after_backward:
-        for record in group.fsdp_params:
-            if isinstance(record.sharded_param, WholeTensor):
-                raise RuntimeError(
-                    f"{record.sharded_param.whole_name} is under FSDP2, through which a loss cannot be differentiated "
-                    "twice. Leave that part of the model out of FSDP2."
-                )
-    _begin_as_torch_does(group, *args)
 
 
 for kinds in (optimizers_foreach_types, _foreach_utils._foreach_supported_types):  # torch goes by the exact type
     kinds.append(WholeTensor)
 _show_as_torch_does, FSDPParam._setattr_on_modules = FSDPParam._setattr_on_modules, _show_parameter  # type: ignore[assignment,method-assign]
-_forward_as_torch_does, FSDPState._pre_forward = FSDPState._pre_forward, _begin_forward  # type: ignore[method-assign]
-_begin_as_torch_does, FSDPParamGroup.pre_backward = FSDPParamGroup.pre_backward, _begin_backward  # type: ignore[assignment,method-assign]

@@ -20,7 +20,6 @@ from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replaced
 from lightning_tp_ckpt._parallel.whole.edits import Writes
-from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 from lightning_tp_ckpt._parallel.whole.moves import THREAD
 from lightning_tp_ckpt._parallel.whole.tensor import mark
 from lightning_tp_ckpt._sharding.dtensors import gather_whole, is_below_compiler, place_gradient
@@ -59,8 +58,6 @@ def adapt_optimizer(optimizer: Optimizer, driver: GradientDriver | None = None) 
         return undo
     if any(map(is_replaced, parameters_of(optimizer))):
         follow_parameters(optimizer)
-    for group in optimizer.param_groups:  # it may have been built after a forward pass, which leaves FSDP2's copies
-        group["params"][:] = map(parameter_behind, group["params"])
     before = vars(optimizer).get("step")  # a scheduler's wrapper, which counts the steps
 
     @functools.wraps(before or type(optimizer).step)
