@@ -150,6 +150,7 @@ def test_it_compiles_into_one_graph():
 
 
 @pytest.mark.traced
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its compiler gives a DTensor of any length wrong strides")
 def test_one_more_graph_serves_all_lengths_and_its_backward_pass_gathers_no_logits():
     def compute(model, batch):
         logits = model(batch)

@@ -11,6 +11,7 @@ from support.ranks import alone, run
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+IS_OLD = torch.__version__ < "2.12"
 CUT = {"sequence_parallel": True, "loss_parallel": True}
 EVERYTHING = CUT | fabrics.TWO_BY_TWO | {"activation_checkpointing": True, "fsdp_size": 2}
 
@@ -62,11 +63,12 @@ class Steps:
         self.backward(self._loss())
 
     def for_some_parameters(self):
-        inputs = [self.model.head.parameters(), self.model.blocks[1].down.weight, [self.model.blocks[0].norm.bias]]
+        head = (list if IS_OLD else iter)(self.model.head.parameters())
+        inputs = [head, self.model.blocks[1].down.weight, [self.model.blocks[0].norm.bias]]
         self.backward(self._loss() + self.model.head.weight.norm(), inputs=inputs[self.number])
 
     def with_anomaly_detection(self):
-        with torch.autograd.detect_anomaly():
+        with torch.autograd.detect_anomaly(check_nan=not IS_OLD):
             self.backward(self._loss())
 
     def with_passes_in_any_order(self):
@@ -222,6 +224,7 @@ def test_a_load_that_assigns_keeps_a_tie_under_a_trainer():
     assert_same(run(4, main), [alone(main)] * 4, 1e-4)
 
 
+@pytest.mark.skipif(IS_OLD, reason="its autograd looks for NaNs past a subclass of DTensor")
 def test_a_trainer_that_detects_anomalies_trains_and_finds_a_nan_in_one_shard():
     class Poisoned(Net):
         def loss(self, batch):

@@ -95,20 +95,27 @@ def drop_failed_backward(state: Any) -> None:
     """Ends that pass, and drops the gradients that it has not reduced."""
     for group in (group for other in state._state_ctx.all_states for group in groups_of(other)):
         group._training_state = type(group._training_state).IDLE
-        for record in (record for record in group.fsdp_params if "_unsharded_param" in vars(record)):
-            record.unsharded_param.grad = record.unsharded_accumulated_grad = None
+        for record in group.fsdp_params:
+            _clear_unreduced(record, set_to_none=True)
     state._root_post_backward_final_callback()
 
 
 def clear_hidden_gradients(shown: Iterable[Tensor], set_to_none: bool) -> None:
     """Completes a `zero_grad`, which sees either a parameter or its copy. Each may have a gradient."""
     for parameter in map(parameter_behind, shown):
-        if (copy := copy_of(parameter)) is None:
-            continue
-        record = FSDP_PARAMETERS[id(parameter)]
-        for holder, name in ((parameter, "grad"), (copy, "grad"), (record, "unsharded_accumulated_grad")):
-            if (grad := getattr(holder, name, None)) is not None:
-                setattr(holder, name, None) if set_to_none else local(grad).detach().zero_()
+        if copy_of(parameter) is not None:
+            _clear(parameter, "grad", set_to_none)
+            _clear_unreduced(FSDP_PARAMETERS[id(parameter)], set_to_none)
+
+
+def _clear_unreduced(record: Any, set_to_none: bool) -> None:
+    _clear(vars(record).get("_unsharded_param"), "grad", set_to_none)
+    _clear(record, "unsharded_accumulated_grad", set_to_none)  # in torch 2.16, another name for that
+
+
+def _clear(holder: object, name: str, set_to_none: bool) -> None:
+    if (grad := getattr(holder, name, None)) is not None:
+        setattr(holder, name, None) if set_to_none else local(grad).detach().zero_()
 
 
 def follow_requires_grad(parameter: Tensor) -> None:
