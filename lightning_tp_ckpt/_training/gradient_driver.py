@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_tp_ckpt._base.memory import is_parameter
 from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._parallel.blocks import moments
 from lightning_tp_ckpt._parallel.blocks.fsdp_passes import passes_of
 from lightning_tp_ckpt._parallel.blocks.fully_shard import refuse_empty_shards
 from lightning_tp_ckpt._parallel.dims import ParallelDims
@@ -280,6 +281,7 @@ class GradientDriver:
             own.averager.forget(held)
             own.on_step()
         self._others.forget(others)
+        moments.note_step()
 
     def by_model(self, parameters: Sequence[Tensor]) -> tuple[dict[DrivenModel, list[Tensor]], Sequence[Tensor]]:
         """Sorts the parameters into those of each model, and the rest."""

@@ -1,7 +1,10 @@
 """`activation_checkpointing` and `compile` change what a step costs, and neither its result nor any name."""
 
+import contextlib
 import copy
+import gc
 import random
+import weakref
 
 import peft
 import pytest
@@ -118,6 +121,32 @@ def test_recomputation_finds_the_attributes_and_hooks_of_the_first_run_and_leave
         return weights(model)
 
     assert_same(run(2, lambda _: train(options | RECOMPUTE)), [alone(train)] * 2, 1e-4)
+
+
+def test_outputs_that_a_passing_hook_has_collected_are_freed_though_no_backward_pass_reaches_them():
+    def main(_):
+        fabric = fabrics.launch(**RECOMPUTE)
+        model, collected = fabric.setup(Net()), []
+        optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), 0.1))
+
+        def features():
+            found = []
+            with contextlib.ExitStack() as hooks:
+                for block in model.blocks:
+                    hooks.enter_context(block.norm.register_forward_hook(lambda *call: found.append(call[-1])))
+                model(tokens()[0])
+            collected.append(weakref.ref(found[1]))
+            return found[:2]
+
+        late = features()[1].sum()
+        for _ in range(4):
+            fabric.backward(features()[0].sum())
+            optimizer.step()
+        gc.collect()
+        assert [output() for output in collected[1:-1]] == [None] * 3
+        assert "2 optimizer steps have passed" in failure(fabric.backward, late, kind=RuntimeError)
+
+    run(2, main)
 
 
 def test_recomputation_has_the_global_hooks_and_the_attention_kernel_of_the_first_run():

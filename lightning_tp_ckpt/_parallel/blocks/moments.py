@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import random
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -23,14 +24,23 @@ from lightning_tp_ckpt._parallel.plans.block import SWITCHED
 
 _COPIED_ELEMENTS = 2**16  # a larger tensor is mostly a constant table
 _COPIED_ITEMS = 1000  # a longer list is mostly a log
+_KEPT_STEPS = 2  # of any optimizer
 _DEPTH = 6  # of the containers and objects among a block's arguments
 _NESTING = 4  # of the containers among a module's attributes
 _CONTAINERS = frozenset({list, dict, OrderedDict, defaultdict, set, deque})
-_TABLES = operator.itemgetter("_modules", *(name for name in MODULE_FIELDS if name.startswith("_forward_")))
+_HOOKS = operator.itemgetter(*(name for name in MODULE_FIELDS if name.startswith("_forward_")))
 _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_forward_")]
 _TORCHS_OWN = MODULE_FIELDS - {"training"}
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")  # as `sdpa_kernel` sets them, for a CPU too
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+
+_MOMENTS: "weakref.WeakSet[Moment]" = weakref.WeakSet()  # of the forward passes whose backward pass is yet to come
+
+
+def note_step() -> None:
+    """Is called before each step of an optimizer."""
+    for moment in list(_MOMENTS):
+        moment.note_step()
 
 
 def copied(value: Any, swaps: Mapping[int, object] = {}, *, clone: bool = False, depth: int = _DEPTH) -> Any:
@@ -67,11 +77,30 @@ class Moment:
         self._notes: dict[int, _Tensor | _Container] = {}  # by id, so that what two modules share stays one thing
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
         self._attributes = [(module, self._note_all(_attributes_of(module).items())) for module in modules]
-        tables = [*_GLOBAL_HOOKS, *(table for module in modules for table in _TABLES(vars(module)))]
+        inner = (table for module in modules if module is not block for table in _HOOKS(vars(module)))
+        tables = [*_GLOBAL_HOOKS, *inner, *(module._modules for module in modules)]
         tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
         self._tables = [(table, table.copy() if table else {}) for table in tables if isinstance(table, dict)]
         self._buffers = [(m._buffers, self._note_all(m._buffers.items())) for m in modules if len(m._buffers)]
         self._trainable = [(p, p.requires_grad) for m in modules for p in m._parameters.values() if p is not None]
+        self._steps, self._has_expired = 0, False
+        _MOMENTS.add(self)
+
+    def note_step(self) -> None:
+        """Lets go, in time, of hooks and objects that the modules no longer have.
+
+        A hook that has collected outputs holds the graph that holds this, and only a backward pass would free them.
+        """
+        self._steps += 1
+        if self._steps < _KEPT_STEPS:
+            return
+        held = ((vars(module).get(name), note) for module, noted in self._attributes for name, note in noted.items())
+        gone = (note for now, note in held if now is not note and not isinstance(note, Tensor))
+        if self._changed_tables() or any(hasattr(note, "__dict__") for note in gone):
+            self._has_expired, self._tables, self._attributes, self._notes = True, [], [], {}
+
+    def _changed_tables(self) -> list[tuple[Any, Mapping[Any, object]]]:
+        return [(table, old) for table, old in self._tables if (table or old) and not _is_same(table, old)]
 
     def _note_all(self, items: Iterable[tuple[Any, Any]], depth: int = _NESTING) -> dict[Any, Any]:
         return {key: value if type(value) in _SCALARS else self._note(value, depth) for key, value in items}
@@ -93,9 +122,14 @@ class Moment:
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         """Shows the body that state, and undoes what it does to it: BatchNorm must count a batch once."""
+        if self._has_expired:
+            raise RuntimeError(
+                f"a block cannot be recomputed: its hooks or modules have changed, and {_KEPT_STEPS} optimizer steps "
+                "have passed, since its forward pass. Run the backward pass sooner, or do not recompute."
+            )
         present = [(module, noted, _attributes_of(module)) for module, noted in self._attributes]
         containers = {id(each): each for *_, now in present for each in _containers_in(now.values(), _NESTING)}
-        changed = [(table, old) for table, old in self._tables if (table or old) and not _is_same(table, old)]
+        changed = self._changed_tables()
         shown: dict[int, Any] = {}
 
         def show(note: Any) -> Any:
