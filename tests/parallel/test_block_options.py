@@ -272,6 +272,7 @@ def test_like_blocks_share_one_graph_with_recomputation_and_fsdp():
 
 
 @pytest.mark.traced
+@pytest.mark.traced
 def test_compiled_blocks_run_the_hooks_that_only_one_has_and_those_that_come_later():
     def doubled(module, _, output):
         return 2 * output if isinstance(module, nn.LayerNorm) else None
@@ -291,6 +292,7 @@ def test_compiled_blocks_run_the_hooks_that_only_one_has_and_those_that_come_lat
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
+@pytest.mark.traced
 def test_a_compiled_block_gives_each_shard_its_own_mask_when_dropout_is_turned_on_later():
     class Scheduled(Net):
         def on_train_batch_start(self, _, number):
