@@ -5,13 +5,13 @@ A load leaves no trace in a module, and usually comes before any strategy exists
 where it survives copies, sharding and wrappers.
 """
 
-import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
+from lightning_tp_ckpt._base.hooks import wrap_method
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names, prefixed_modules
 from lightning_tp_ckpt._comm.control.group import ControlGroup
@@ -58,17 +58,11 @@ def refuse_to_replace(model: nn.Module, control: ControlGroup, supplied: Iterabl
     control.share(_loaded_names(model), check)
 
 
-def _wrap_load_state_dict() -> None:
-    original = nn.Module.load_state_dict
-
-    @functools.wraps(original)
-    def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        if not isinstance(next(self.parameters(), None), DeferredTensor):  # else a load of ours is being recorded
-            note_load(self, result.missing_keys)
-        return result
-
-    nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
+def _load_and_note(method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    result = method(module, *args, **kwargs)
+    if not isinstance(next(module.parameters(), None), DeferredTensor):  # else a load of ours is being recorded
+        note_load(module, result.missing_keys)
+    return result
 
 
-_wrap_load_state_dict()
+wrap_method(nn.Module, "load_state_dict", _load_and_note)

@@ -140,13 +140,15 @@ def before_showing(record: Any, parameter: Tensor) -> None:
                 notes[_SHOWN] = _Shown(version_of(parameter), parameter.requires_grad, _writes_to(record.sharded_param))
                 vars(parameter)[DATA_WAS_USED] = False
     elif _SHOWN in notes and gathered is not None:
-        was_stale, shown = is_stale(record), notes.pop(_SHOWN)
+        shown = notes.pop(_SHOWN)
         if gathered.requires_grad != shown.requires_grad:
             record.sharded_param.requires_grad = gathered.requires_grad
         with DisableTorchFunctionSubclass():
             is_written = version_of(gathered) != shown.version
         # A stale copy differs from its parameter anyway, so the use of its `data` proves nothing.
-        may_differ = is_written or (vars(gathered).get(DATA_WAS_USED) and not was_stale)
+        may_differ = is_written or (
+            vars(gathered).get(DATA_WAS_USED) and shown.writes == _writes_to(record.sharded_param)
+        )
         if may_differ and _has_changed(record, local(gathered)):
             raise RuntimeError(
                 f"{name} was changed while FSDP2 had gathered it, and FSDP2 would drop that change. Write to it "

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from torch import nn
@@ -11,11 +11,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types as optimizers_foreach_types
 from torch.utils import _foreach_utils
 
+from lightning_tp_ckpt._base.hooks import wrap_method
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._deferred.interception import intercept_data_for_good
-from lightning_tp_ckpt._parallel.whole.fsdp_copies import (
-    before_showing,
-)
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing
 from lightning_tp_ckpt._parallel.whole.fsdp_patches import reach_parameters
 from lightning_tp_ckpt._parallel.whole.meeting import watch
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_AXES, FSDP_PARAMETERS
@@ -63,8 +62,8 @@ def mark_parameter(parameter: Any, name: str) -> None:
             hooks[key] = whole_hook(name, hook)
 
 
-def _show_parameter(record: Any, parameter: nn.Parameter) -> None:
-    """Replaces the method by which FSDP2 puts a sharded or a gathered parameter into its module, past all hooks."""
+def _show_parameter(method: Callable[..., None], record: Any, parameter: nn.Parameter) -> None:
+    """Wraps the method by which FSDP2 puts a sharded or a gathered parameter into its module, past all hooks."""
     if type(parameter) is DTensor:
         sharded, info = record.sharded_param, record._module_info
         if parameter is sharded:
@@ -78,9 +77,9 @@ def _show_parameter(record: Any, parameter: nn.Parameter) -> None:
     if isinstance(record.sharded_param, WholeTensor):
         reach_parameters()
         before_showing(record, parameter)
-    _show_as_torch_does(record, parameter)
+    method(record, parameter)
 
 
 for kinds in (optimizers_foreach_types, _foreach_utils._foreach_supported_types):  # torch goes by the exact type
     kinds.append(WholeTensor)
-_show_as_torch_does, FSDPParam._setattr_on_modules = FSDPParam._setattr_on_modules, _show_parameter  # type: ignore[assignment,method-assign]
+wrap_method(FSDPParam, "_setattr_on_modules", _show_parameter)
