@@ -1,10 +1,9 @@
 """`fabric.save`: the file that Fabric writes on one device, streamed from the shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.options import Options
@@ -15,10 +14,11 @@ from lightning_tp_ckpt._checkpoint.optimizer.shards import describe_shards
 from lightning_tp_ckpt._checkpoint.save.copies import SavedCopies
 from lightning_tp_ckpt._checkpoint.save.session import SaveSession
 from lightning_tp_ckpt._checkpoint.save.sinks import FileSink, Sink
+from lightning_tp_ckpt._comm.control.group import ControlGroup
 from lightning_tp_ckpt._fabric import rank_states
-from lightning_tp_ckpt._fabric.state import Owners, model_of, stateful_objects, with_shards
+from lightning_tp_ckpt._fabric.state import model_of, stateful_objects, with_shards
 from lightning_tp_ckpt._storage.files import Location
-from lightning_tp_ckpt._training.gradient_driver import driven_models
+from lightning_tp_ckpt._training.run import TrainingRun
 
 State = dict[str, Any]
 
@@ -27,10 +27,9 @@ def save(
     location: Location,
     state: State,
     convert: Callable[[State], State],
-    owners: Owners,
+    training: TrainingRun,
     options: Options,
     node: int,
-    mesh: DeviceMesh,
     sink: Sink | None = None,
     excludes_frozen: bool = False,
 ) -> None:
@@ -40,17 +39,25 @@ def save(
         tree = convert(state)
         for key, optimizer in state.items():
             if isinstance(optimizer, Optimizer) and isinstance(tree.get(key), Mapping):
-                model = model_of(optimizer, owners, state.values())
+                model = model_of(optimizer, training.models_of, state.values())
                 names = [name for group in group_names(model, [optimizer])[0] for name in group]
                 if shards := describe_shards(model, names, tree[key]):
                     tree[key] = with_shards(tree[key], shards)
         models = {f"{dotted(path)}.": m for path, m in stateful_objects(state).items() if isinstance(m, nn.Module)}
-        named = {module for model in models.values() for module in model.modules()}
-        # The state may hold only the state dict of a model that was set up.
-        others = {f"model {own.number}'s ": own.model for own in driven_models() if own.model not in named}
-        SavedCopies(control, models | others).judge(control)
+        SavedCopies(control, models | _other_models(control, training, models.values())).judge(control)
         if excludes_frozen:
             tree = leave_out(control, tree, {key: each for key, each in state.items() if isinstance(each, nn.Module)})
-        rank_states.add(control, tree, state, mesh)
+        rank_states.add(control, tree, state, training.dims.mesh)
         session.save(tree, sink or FileSink(location))
     session.finish()
+
+
+def _other_models(control: ControlGroup, training: TrainingRun, named: Iterable[nn.Module]) -> dict[str, nn.Module]:
+    """Returns the run's models that the state does not name, since it may hold their state dicts.
+
+    Each rank frees a dropped model at a time of its own, so only those count that all ranks still have.
+    """
+    inside = {module for model in named for module in model.modules()}
+    others = {own.number: own.model for own in training.gradients.models() if own.model not in inside}
+    on_all = control.share(set(others), lambda rows: set.intersection(*rows))
+    return {f"model {number}'s ": others[number] for number in sorted(on_all)}

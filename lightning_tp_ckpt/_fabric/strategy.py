@@ -222,11 +222,10 @@ class TensorParallelFabricStrategy(CommonStrategy, ModelParallelStrategy):
         storage_options: object = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        self._launched()
+        training = self._launched()
         convert = functools.partial(self._convert_stateful_objects_in_state, filter=filter or {})
-        state, owners = data.unwrapped(state), self._training.models_of
         sink, frozen = plugins.sink(self.checkpoint_io, path, storage_options), self._files.excludes_frozen
-        saving.save(path, state, convert, owners, self._options, self.node_rank, self.device_mesh, sink, frozen)
+        saving.save(path, data.unwrapped(state), convert, training, self._options, self.node_rank, sink, frozen)
 
     @override
     def load_checkpoint(

@@ -35,8 +35,8 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         The norm of all stages' whole gradients before clipping, as a plain tensor that is the same on every rank.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    # A stage may have nothing to train, and must still join the others.
-    driver = driver_of(parameters) if parameters else next((own.driver for own in driven_models()), None)
+    # A stage may have nothing to train, and must still join the others. Some ranks may have freed the older models.
+    driver = driver_of(parameters) if parameters else next((own.driver for own in driven_models()[::-1]), None)
     if driver is not None:
         everyone = (driver.dims.tensor, driver.dims.replicas, driver.dims.stages)
         meet("clip_grad_norm_ of the gradients", [peers.group for peers in everyone if peers.size > 1])

@@ -1,6 +1,8 @@
 """Copies that should be equal and are not end the run, or the save, with their names."""
 
+import gc
 import os
+import weakref
 
 import lightning as L
 import pytest
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 from support import fabrics
 from support.devices import host_syncs
-from support.models.plain import PLAN, Net, assert_same, fit, saved, step, trainer, weights
+from support.models.plain import PLAN, Block, Net, assert_same, fit, saved, step, trainer, weights
 from support.ranks import failure, logged, run
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -77,6 +79,28 @@ def test_every_kind_of_save_is_refused_and_keeps_the_earlier_file(tmp_path):
     run(4, main)
     assert [os.listdir(str(number)) for number in range(4)] == [["step=2.ckpt"]] * 4
     assert not {"a.pt", "a.safetensors", "folder"} & set(os.listdir())
+
+
+def test_a_fabric_save_does_not_depend_on_which_other_models_a_rank_has_freed():
+    def block(seed):
+        torch.manual_seed(seed)
+        return Block()
+
+    def main(rank):
+        kept, seen = [], []  # each rank's collector runs at times of its own
+        for seed in (0, 1):
+            fabric = fabrics.launch(tensor_parallel_size=2, tp_plan={"up": "colwise", "down": "rowwise"})
+            model = fabric.setup(block(seed))
+            model.up.weight.data.mul_(2)
+            kept += [model] * (rank == seed)
+            seen.append(weakref.ref(model.module))
+        model = fabric.setup(block(2))
+        gc.collect()
+        assert [each() is not None for each in seen] == [rank == 0, rank == 1]
+        fabric.save("a.pt", {"model": model})
+
+    run(2, main)
+    assert_same(dict(saved("a.pt")["model"]), weights(block(2)))
 
 
 def test_what_may_differ_is_saved():
