@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import grad_norm
 from support import fabrics
 from support.models.optimizer_zoo import Zoo
 from support.models.plain import PLAN, WIDTH, Net, SelfSharding, assert_same, fit, saved, tokens, trainer, weights
-from support.ranks import alone, run
+from support.ranks import alone, logged, run
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -126,7 +126,9 @@ def test_a_model_with_scripted_parts_trains_and_resumes():
             {"tp_plan": "auto"} | options,
             {"tensor_parallel_size": 1, "fsdp_size": 2},
         ):
-            fit(Scripted(), strategy, max_steps=1, save="first.ckpt")
+            with logged() as lines:
+                fit(Scripted(), strategy, max_steps=1, save="first.ckpt")
+            assert not [line for line in lines if "gathers" in line]
             fit(model := Scripted(), strategy, "first.ckpt", max_steps=3)
             found.append((weights(model), with_fabric(**{"tp_plan": None} | strategy)))
         return found

@@ -33,7 +33,7 @@ class KeptValues:
     def _values(self) -> Iterator[tuple[str, Any, nn.Module]]:
         for prefix, module in self._modules:
             own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
-            for name, value in (own | module._buffers).items():
+            for name, value in (*own.items(), *module._buffers.items()):
                 for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
                     yield unwrapped(prefix + name) + f"[{number}]" * bool(number), item, module
 
