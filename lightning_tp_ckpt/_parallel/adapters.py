@@ -55,6 +55,12 @@ class ShardingAdapter:
     def after_sharding(self, root: nn.Module, mesh: DeviceMesh) -> None:
         """Adapts the methods of a model that a plan or the user's code has sharded."""
 
+    def owns_hook(self, hook: object) -> bool | None:
+        """Whether it is a hook of the library's own that needs no whole values, except while `records_heads`."""
+
+    def records_heads(self) -> bool | None:
+        """Whether those hooks collect something of each head, such as attention weights, in the call under way."""
+
     def initialise(self, lineage: Sequence[nn.Module], seed: object) -> bool:
         """Fills a module that was built on the meta device. Returns whether it has taken care of it.
 

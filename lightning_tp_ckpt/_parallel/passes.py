@@ -4,21 +4,37 @@ Code may call any part of a model, so no module marks the start of a pass. Inste
 first called, and a pass begins wherever a block is new, or does not come after the one before it.
 """
 
+import abc
 import itertools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import torch
+from isal.isal_zlib import crc32
+from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 
+Facts = dict[Any, str]
+"""Each under a key of this rank's, and in words that are the same on all ranks."""
+
 _numbers = itertools.count()
-_latest: dict[str, int] = {}  # the number of the block that was called last, by the name of its group
+
+# By the name of the group:
+_latest: dict[str, int] = {}  # the number of the block that was called last
+_compared: "defaultdict[str, weakref.WeakSet[Compared]]" = defaultdict(weakref.WeakSet)
+_lone_changes = Counter[str]()  # how many passes began after changes that only some ranks had made
 
 
 def begin_pass(group: str, checksum: int = 0) -> bool:
     """Meets the group's other ranks, and tells whether all have the same checksum."""
-    agree = meet_routinely(
-        f"a call of a sharded model with{'out' * (not torch.is_grad_enabled())} gradients", group, checksum
-    )
+    changes = _checksum(change for each in list(_compared[group]) if (change := each.latest_change()))
+    what = f"a call of a sharded model with{'out' * (not torch.is_grad_enabled())} gradients"
+    agree, have_changed_alike = meet_routinely(what, group, checksum, changes)
+    _lone_changes[group] += not have_changed_alike
     _latest[group] = -1
     return agree
 
@@ -29,3 +45,57 @@ def enter_block(number: int | None, group: str) -> int:
         begin_pass(group)
     _latest[group] = number = next(_numbers) if number is None else number
     return number
+
+
+class Compared(abc.ABC):
+    """Facts about a block that any one rank may change, such as its hooks, and by which all must act alike.
+
+    The ranks compare them at the block's call, but only if they have changed. A rank that has changed nothing learns at
+    the start of the pass that another has. So a change on one rank alone, in the middle of a pass, is an error.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path or "the model"
+        self._seen: Facts = {}
+        self._adopted: tuple[Facts, int] | None = None
+
+    @abc.abstractmethod
+    def facts(self) -> Facts:
+        """Returns them as they are now. Every pass calls this twice."""
+
+    @abc.abstractmethod
+    def adopt(self, common: Collection[str], are_equal: bool) -> None:
+        """Acts on the facts that all ranks have. `are_equal` tells whether no rank has others."""
+
+    def latest_change(self) -> str | None:
+        """Describes the facts if they have changed since the last look."""
+        before, self._seen = self._seen, self.facts()
+        return None if before == self._seen else f"{self._path} {sorted(self._seen.values())}"
+
+    def refresh(self, group: str, mesh: DeviceMesh) -> None:
+        """Is called on all ranks before the block runs."""
+        facts = self.facts()
+        if self._adopted != (facts, _lone_changes[group]) or self not in _compared[group]:
+            own = list(facts.values())
+            are_equal, _ = meet_routinely(f"a call of {self._path} after a change to its hooks", group, _checksum(own))
+            self.settle(group, facts, [own] if are_equal else from_all(mesh, own))
+
+    @staticmethod
+    def refresh_all(all_compared: Sequence["Compared"], group: str, mesh: DeviceMesh) -> None:
+        """Does so for many in one round."""
+        facts = [each.facts() for each in all_compared]
+        everyone = from_all(mesh, [list(own.values()) for own in facts])
+        for each, own, *theirs in zip(all_compared, facts, *everyone, strict=True):
+            each.settle(group, own, theirs)
+
+    def settle(self, group: str, facts: Facts, everyone: Iterable[list[str]]) -> None:
+        """Adopts this rank's `facts`, given each rank's in words."""
+        first, *others = map(Counter, everyone)
+        common = {fact for fact, count in first.items() if all(other[fact] == count for other in others)}
+        self.adopt(common, all(other == first for other in others))
+        self._seen, self._adopted = facts, (facts, _lone_changes[group])
+        _compared[group].add(self)
+
+
+def _checksum(texts: Iterable[str]) -> int:
+    return crc32("\n".join(sorted(texts)).encode())

@@ -168,6 +168,7 @@ TRANSFORMERS = {
         WeightConverter.add_tensor WeightConverter.convert dot_natural_key rename_source_key
         revert_weight_conversion""",
     "transformers.modeling_layers:GradientCheckpointingLayer": "_can_checkpoint_with_cache",
+    "transformers.utils.output_capturing": "_active_collector.get",
     "transformers.pytorch_utils": "Conv1D",
     "text of transformers.core_model_loading": "_weight_conversions",
 }

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, world_mesh
-from support.ranks import failure, run
+from support.ranks import DIED, failure, run
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_tp_ckpt import apply_tp_plan
@@ -35,11 +36,17 @@ def watch_first_block(module):
     module.blocks[0].register_forward_hook(lambda *values: print(values[-1].std()))
 
 
+def hook_in_a_pass(module):
+    first, second = module.blocks
+    first.forward = lambda x: second.up.register_forward_hook(print) and type(first).forward(first, x)
+
+
 CASES = {
     "between steps": ({}, "on_train_batch_end", predict, "model without gradients needs every rank"),
     "inside a step": ({}, "on_after_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
     "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
     "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under fsdp_size needs every rank"),
+    "a hook in a pass": ({}, "on_train_batch_end", hook_in_a_pass, "blocks.1 after a change to its hooks needs every"),
     "cut tokens": ({"sequence_parallel": True}, "on_train_start", watch_first_block, "std of an activation that seq"),
 }
 
@@ -72,6 +79,22 @@ def test_a_plain_loop_waits_for_a_late_rank_and_not_for_one_that_has_gone_on(tra
         dist.barrier()
 
     run(2, main, **PATIENT)
+
+
+def test_a_write_on_one_rank_to_what_the_users_own_fully_shard_has_left_gathered():
+    def main(rank):
+        fabric = fabrics.launch(tensor_parallel_size=1, tp_plan=None, parallelize_fn=fabrics.with_fsdp)
+        predict(model := fabric.setup(Net()))
+        if rank == 1:
+            with pytest.raises(RuntimeError):  # its peer has ended
+                predict(model)
+            return
+        next(model.parameters()).detach().mul_(2)
+        with pytest.raises(RuntimeError, match="gathering embed.weight anew, after a write to it, needs every rank"):
+            predict(model)
+        os._exit(0)
+
+    assert run(2, main, may_die=[0], **PATIENT) == [DIED, None]
 
 
 def test_a_second_model_that_one_rank_alone_shards():

@@ -32,6 +32,9 @@ _REFUSED = {
 class PeftSharding(ShardingAdapter):
     """It must come before the adapters of the libraries whose models peft wraps."""
 
+    def owns_hook(self, hook: object) -> bool | None:
+        return str(getattr(hook, "__module__", "")).startswith("peft.") or None
+
     def wrapped_layer(self, module: nn.Module) -> nn.Module | None:
         return next(
             (module._modules[name] for name in ("base_layer", "token_adapter") if name in module._modules), None

@@ -1,5 +1,6 @@
 """What sharding must know of transformers' models: their plans, their own kinds of layers, and their initialisers."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning_tp_ckpt._parallel.styles.experts import WithinExperts, expert_cou
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, LocalStyle, Split
 
 _INITIALISED = "_is_hf_initialized"
+_CAPTURING = "transformers.utils.output_capturing"  # its hooks collect what `output_attentions` and its like ask for
 
 
 class TransformersSharding(ShardingAdapter):
@@ -58,6 +60,13 @@ class TransformersSharding(ShardingAdapter):
         adapt_save_pretrained(root, mesh)
         skip_unasked_caches(root)
         guard_methods(root)
+
+    def owns_hook(self, hook: object) -> bool | None:
+        return getattr(hook, "__module__", None) == _CAPTURING or None
+
+    def records_heads(self) -> bool | None:
+        collected = sys.modules[_CAPTURING]._active_collector.get() if _CAPTURING in sys.modules else None
+        return any("attentions" in key for key in collected or ()) or None
 
     def initialise(self, lineage: Sequence[nn.Module], seed: object) -> bool:
         """Lets the innermost model initialise the module, unless that has an initialiser of the user's."""

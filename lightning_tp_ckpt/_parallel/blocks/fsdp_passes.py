@@ -194,7 +194,7 @@ class FsdpPasses:
         if not now and self._dims.mesh.device_type != "cpu":
             return
         path, self._path = self._path, 0
-        if not meet_routinely("a call of a model under fsdp_size", self._dims.sharers.group, path):
+        if not meet_routinely("a call of a model under fsdp_size", self._dims.sharers.group, path)[0]:
             raise ValueError(
                 "with fsdp_size, the replicas gather weights together, but they have called different modules. Make "
                 "them all call the same ones: turn layerdrop off, and give a part that a batch skips a dummy input."

@@ -3,8 +3,9 @@
 So keys and names stay, and the block's own hooks, FSDP2's among them, run once and are not compiled.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -18,9 +19,14 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
+from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block
+from lightning_tp_ckpt._parallel.plans.hooks import library_records_heads, users_hooks
+from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
+from lightning_tp_ckpt._parallel.plans.watch import Watcher
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._sharding import draws
+from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 from lightning_tp_ckpt._sharding.unsharded import own_class
 
 _RUNNER = "_tp_ckpt_runner"
@@ -78,6 +84,8 @@ class _Runner:
         self._path, self._recomputes, self._arguments, self._said = path, recomputes, arguments, said
         self._compiled: tuple[object, Callable[..., Any]] | None = None  # a `forward`, and what runs it
         self._draws_on_shards: dict[tuple[bool, ...], bool] = {}  # by which of the block's rates are zero
+        self._traced: _Traced | None = None
+        self._number: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": None}
@@ -89,8 +97,22 @@ class _Runner:
                 forward = functools.partial(self._eagerly, block, **kwargs)
                 return checkpoint(forward, *args, use_reentrant=False, context_fn=_KEEPING_DRAWS)
             return self._eagerly(block, *args, **kwargs)
+        watchers = self._enter(block)
         forward = functools.partial(self._compiledly if self._compiles(block, args, kwargs) else self._eagerly, block)
-        return _recomputed(block, forward, args, kwargs) if recomputes else forward(*args, **kwargs)
+        return _recomputed(block, watchers, forward, args, kwargs) if recomputes else forward(*args, **kwargs)
+
+    def _enter(self, block: nn.Module) -> list[Watcher]:
+        """Has the ranks agree on how the block runs. Compiled code cannot, and a second run must find it settled."""
+        watchers = watchers_in(block)
+        if watchers and torch._C._current_graph_task_id() < 0 and not is_below_compiler():
+            kind = watchers[0].kind
+            self._number = enter_block(self._number, kind.group[0])
+            for watcher in (watcher for watcher in watchers if watcher.block.module is not block):
+                watcher.follow_hooks()
+            if self._arguments is not None:
+                self._traced = self._traced or _Traced(self._path, block)
+                self._traced.refresh(kind.group[0], kind.mesh)
+        return watchers
 
     def _eagerly(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.own_forward is None:
@@ -112,10 +134,12 @@ class _Runner:
             return False
         if nn.modules.module._has_any_global_hook():  # compiled code would skip it
             return False
+        if library_records_heads() or (self._traced is not None and not self._traced.is_alike):
+            return False
         has_cache = any(map(is_cache, (*args, *kwargs.values())))
         if not block.training:
             return not has_cache
-        rates = tuple(m.training and v > 0 for m in modules_in(block) for v in vars(m).values() if type(v) is float)
+        rates = _rates_in(modules_in(block))
         if rates not in self._draws_on_shards and not has_cache:
             self._draws_on_shards[rates] = self._try_for_draws(block, args, kwargs)
         obstacle = _CACHE if has_cache else _DROPOUT if self._draws_on_shards[rates] else None
@@ -135,6 +159,26 @@ class _Runner:
         return draws.own_streams > streams
 
 
+class _Traced(Compared):
+    """What decides how a block is compiled. Ranks with different graphs would make their calls in different orders."""
+
+    def __init__(self, path: str, block: nn.Module) -> None:
+        super().__init__(path)
+        self._modules, self.is_alike = dict(block.named_modules()), True
+
+    def facts(self) -> Facts:
+        state = bool(nn.modules.module._has_any_global_hook()), _rates_in(self._modules.values())
+        return users_hooks((name, m) for name, m in self._modules.items() if name) | {"state": repr(state)}
+
+    def adopt(self, common: Collection[str], are_equal: bool) -> None:
+        self.is_alike = are_equal
+
+
+def _rates_in(modules: Iterable[nn.Module]) -> tuple[bool, ...]:
+    """Tells for each float attribute whether it may be a rate of dropout that is in force."""
+    return tuple(m.training and v > 0 for m in modules for v in vars(m).values() if type(v) is float)
+
+
 def _keep_draws(_: object, operator: Any, /, *args: object, **kwargs: object) -> CheckpointPolicy:
     """torch's compiler fails on a graph of DTensors in which it would repeat a random operator, such as attention."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
@@ -144,19 +188,24 @@ def _keep_draws(_: object, operator: Any, /, *args: object, **kwargs: object) ->
 _KEEPING_DRAWS = functools.partial(create_selective_checkpoint_contexts, _keep_draws)
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+def _recomputed(
+    block: nn.Module, watchers: list[Watcher], forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+) -> Any:
     """Runs `forward`, and again in the backward pass, where it finds modules and caches as they were the first time."""
     tensors = {id(tensor): tensor for tensor in tensors_of((args, kwargs))}
     places = {key: _Place(number) for number, key in enumerate(tensors)}
     moment, then = Moment(block), copied((args, kwargs), places)
-    first = [(args, kwargs)]
+    first, hooked = [(args, kwargs)], [watcher.block.hooked for watcher in watchers]
 
     def run(*given: Tensor) -> Any:
         if first:
             own_args, own_kwargs = first.pop()
             return forward(*own_args, **own_kwargs)
         own_args, own_kwargs = copied(then, {id(place): given[place.number] for place in all_places})
-        with moment.revisited():
+        with moment.revisited(), contextlib.ExitStack() as undo:
+            for watcher, name in zip(watchers, hooked, strict=True):
+                undo.callback(watcher.gather_for, watcher.block.hooked)
+                watcher.gather_for(name)
             return forward(*own_args, **own_kwargs)
 
     all_places = list(places.values())

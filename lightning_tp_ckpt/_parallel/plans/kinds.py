@@ -62,7 +62,7 @@ def likeness(block: Block) -> tuple[object, ...]:
     )
     place = None if block.is_proposed else pattern_of(block.path)  # the user's may depend on what is around it
     sizes = tuple(tuple(name for _, name, _ in sizes) for sizes in block.sizes)
-    return place, block.reason, block.hooked, sizes, parts
+    return place, block.reason, sizes, parts
 
 
 def _setting(value: object) -> object:
@@ -79,10 +79,11 @@ def _setting(value: object) -> object:
 
 def blocks_of(model: nn.Module) -> list[Block]:
     """Returns the blocks in a sharded model, outer ones first."""
-    return [watcher.block for watcher in _watchers(model)]
+    return [watcher.block for watcher in watchers_in(model)]
 
 
-def _watchers(model: nn.Module) -> list[Any]:
+def watchers_in(model: nn.Module) -> list[Any]:
+    """Returns the `Watcher` of each block. A plan's check hides them while it runs."""
     owners = (getattr(hook, "__self__", None) for m in modules_in(model) for hook in m._forward_hooks.values())
     return [owner for owner in owners if isinstance(getattr(owner, "kind", None), Kind)]
 
@@ -94,6 +95,7 @@ class Kind:
         verdicts: By the form of a call, which says whether it trains and what kinds of arguments it has.
         joins: Those of all kinds in the model.
         is_called: Whether a block's own module has been called, and not only its layers.
+        can_gather: Whether `Block.switch` alone makes one of the blocks compute as on one device.
     """
 
     def __init__(self, first: Block, mesh: DeviceMesh, joins: dict[Join, None], *, checks: bool) -> None:
@@ -103,7 +105,8 @@ class Kind:
         self.mode = None if self.reason or (first.is_proposed and checks) else 0
         self.blocks = weakref.WeakKeyDictionary[Block, None]()
         self.verdicts: dict[Hashable, Verdict] = {}
-        self.is_called = self._has_passed = self._has_warned = False
+        self.is_called = self._has_passed = self._has_warned = self._has_named_hook = False
+        self.can_gather = first.is_proposed and not checks
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
         self.name = f"kind {next(_NUMBERS)}"
         KINDS[self.name] = self
@@ -113,7 +116,13 @@ class Kind:
 
     def add(self, block: Block) -> None:
         self.blocks[block], block.reason = None, self.reason
-        block.switch(self.mode)
+        block.switch(self.mode_of(block))
+        if block.mode != self.mode and not self._has_named_hook and dist.get_rank() == 0:
+            self._has_named_hook = True
+            log.info(remedies.gathering_line(block, f"{block.hooked} has a hook, which must see whole values"))
+
+    def mode_of(self, block: Block) -> int | None:
+        return None if block.hooked is not None and self.can_gather else self.mode
 
     def examine(
         self, block: Block, call: ModuleCall | None, *, with_gradients: bool, is_traced: bool = False
@@ -169,7 +178,7 @@ class Kind:
                 found.within = next(path for path, inner in prefixed_modules(call.module) if inner is block.module)
                 findings.append(found)
             elif found.run.ran.intersection(block.members) and (found.run.joins or not self.is_called):
-                for watcher in _watchers(call.module):
+                for watcher in watchers_in(call.module):
                     if not watcher.block.is_proposed and found.run.ran.intersection(watcher.block.members):
                         watcher.kind._passed_within.add(with_gradients)
                 return Finding(Outcome.PASSED)
@@ -190,9 +199,9 @@ class Kind:
             outputs: What the call has returned, if it has been made. `None` stands for a tensor that it was given.
         """
         verdict = Verdict()
-        if found.outcome is Outcome.PASSED and block.hooked is not None and self._can_gather(block, found):
-            self._gather(block, f"{block.hooked} has a hook, which must see whole values")
-        elif found.outcome is Outcome.PASSED:
+        if found.outcome is Outcome.PASSED:
+            is_by_itself = bool(found.run.ran) and not (_takes_parts(block) or any(found.narrowing))
+            self.can_gather |= is_by_itself and (block.is_proposed or not block.divided_sizes(self.mesh.size()))
             joins = tuple(found.run.joins) or (self._likely_joins(outputs) if block.is_proposed else None)
             verdict = Verdict(found.narrowing if any(found.narrowing) else (), joins)
             self.joins.update(dict.fromkeys(filter(None, found.run.joins)))
@@ -214,11 +223,6 @@ class Kind:
             verdict = Verdict(error=remedies.refusal(block, found))
         self.verdicts[form] = verdict
         return verdict
-
-    def _can_gather(self, block: Block, found: Finding) -> bool:
-        """Whether `Block.switch` alone makes a block that has passed compute as its reference did."""
-        is_by_itself = bool(found.run.ran) and not (_takes_parts(block) or any(found.narrowing))
-        return is_by_itself and (block.is_proposed or not block.divided_sizes(self.mesh.size()))
 
     def _gather(self, block: Block, reason: str) -> None:
         self.reason = reason

@@ -20,8 +20,8 @@ def _member_pattern(path: str) -> str:
     return pattern_of(parent) + dot + name if parent else name or pattern_of(path)
 
 
-def gathering_line(block: Block) -> str:
-    return f"{pattern_of(block.path)} gathers its activations, since {block.reason}."
+def gathering_line(block: Block, reason: str | None = None) -> str:
+    return f"{pattern_of(block.path)} gathers its activations, since {reason or block.reason}."
 
 
 def trusting_line(block: Block, found: Finding) -> str:

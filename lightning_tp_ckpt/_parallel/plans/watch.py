@@ -4,6 +4,7 @@ A kind is checked again when it is called in another form: in training after an 
 option such as `output_attentions`. A steady step only looks that form up.
 """
 
+import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -16,16 +17,15 @@ from torch.autograd import forward_ad
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
-from lightning_tp_ckpt._parallel.choices import COLUMNS, FOR_LAYERS, MatchedPlan
-from lightning_tp_ckpt._parallel.dims import from_all
-from lightning_tp_ckpt._parallel.passes import enter_block
+from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
+from lightning_tp_ckpt._parallel.passes import Compared, enter_block
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
+from lightning_tp_ckpt._parallel.plans.hooks import BlockHooks, hooked_by_library, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
-from lightning_tp_ckpt._parallel.styles.hooks import hooks_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 
@@ -45,6 +45,7 @@ class Watcher:
     """The hooks of one block. They must be older than those of torch's styles, to see the call as it was made."""
 
     kind: Kind
+    hooks: BlockHooks
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -58,7 +59,7 @@ class Watcher:
                 layer.register_forward_pre_hook(self._before_layer)
 
     def start(self, kind: Kind) -> None:
-        self.kind, module = kind, self.block.module
+        self.kind, self.hooks, module = kind, BlockHooks(self.block), self.block.module
         kind.add(self.block)
         handle = module.register_forward_hook(self._after, with_kwargs=True)
         if module not in self.block.torch_hooks:
@@ -67,6 +68,8 @@ class Watcher:
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
         if not is_below_compiler():
             self._enter(args)
+        elif _has_library_hooks(self.kind.name) and self._is_behind_library():
+            torch.compiler.disable(self._follow_library)()
         narrowing, _ = self._verdict(module, (args, kwargs))
         if not torch.compiler.is_compiling():
             self._is_running = True
@@ -81,6 +84,24 @@ class Watcher:
         is_real = not (args and isinstance(args[0], Tensor) and args[0].is_meta)
         if is_real and torch._C._current_graph_task_id() < 0:  # else it is recomputed
             self._number = enter_block(self._number, self.kind.group[0])
+            self.follow_hooks()
+
+    def follow_hooks(self) -> None:
+        """Sets the block up for the hooks that it has now. All ranks call it in a forward pass, before the block."""
+        if self.kind.checks:  # else the user's hooks may complete the plan
+            self.hooks.refresh(self.kind.group[0], self.kind.mesh)
+        self._follow_library()
+
+    def _is_behind_library(self) -> bool:
+        return self.hooks.between is None and library_records_heads() == (self.block.hooked is None)
+
+    def _follow_library(self) -> None:
+        self.gather_for(self.hooks.between or (hooked_by_library(self.block) if library_records_heads() else None))
+
+    def gather_for(self, hooked: str | None) -> None:
+        if hooked != self.block.hooked:
+            self.block.hooked = hooked
+            self.kind.add(self.block)
 
     def _before_layer(self, layer: nn.Module, args: Arguments) -> None:
         """Notices a layer that is called from outside the block's `forward`."""
@@ -114,12 +135,12 @@ class Watcher:
             if _is_due(self.kind.name, form):
                 tracing.note((arguments, _new(returned, arguments)))
                 _check_while_tracing(self.kind.name, form)
-            narrowing, joins = _as_constants(self.kind.name, form)
+            narrowing, joins = _as_constants(self.kind.name, form, self.block.hooked is not None)
             return _as_joins(narrowing), None if joins is None else _as_joins(joins)
         # The first pass of reentrant recomputation runs inside a function of autograd's, which turns both kinds off.
         trains = torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         form = trains, module.training, kinds, count
-        if self.block.mode != self.kind.mode:  # it is in a copy of the model, or has gathered for a while
+        if self.block.mode != self.kind.mode_of(self.block):  # it is a copy's, or has gathered for a while
             self.kind.add(self.block)
         if self.kind.reason is not None:
             return (), None
@@ -127,7 +148,7 @@ class Watcher:
             verdict = self._check(form, arguments, returned)
         if verdict.error is not None:
             raise ValueError(verdict.error)
-        return verdict.narrowing, verdict.joins
+        return (verdict.narrowing, verdict.joins) if self.block.mode == self.kind.mode else ((), None)
 
     @torch.compiler.disable
     def _check(self, form: Form, arguments: Any, returned: Sequence[Tensor]) -> Verdict:
@@ -186,6 +207,11 @@ def _is_called(name: str) -> bool:
 
 
 @torch.compiler.assume_constant_result
+def _has_library_hooks(name: str) -> bool:
+    return any(map(hooked_by_library, itertools.islice(KINDS[name].blocks, 1)))
+
+
+@torch.compiler.assume_constant_result
 def _is_due(name: str, form: Form) -> bool:
     return KINDS[name].reason is None and form not in KINDS[name].verdicts
 
@@ -201,8 +227,9 @@ def _check_while_tracing(name: str, form: Form) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _as_constants(name: str, form: Form) -> Any:
-    narrowing, joins, error = Verdict() if KINDS[name].reason else KINDS[name].verdicts[form]
+def _as_constants(name: str, form: Form, is_hooked: bool) -> Any:
+    kind = KINDS[name]
+    narrowing, joins, error = Verdict() if kind.reason or (is_hooked and kind.can_gather) else kind.verdicts[form]
     if error is not None:
         raise tracing.TracingError(error)
     return tuple(None if each is None else tuple(tuple(join or ()) for join in each) for each in (narrowing, joins))
@@ -212,22 +239,11 @@ def _as_joins(constants: Any) -> list[Join | None]:
     return [Join(*join) if join else None for join in constants]
 
 
-def _hooked_in(block: Block) -> str | None:
-    """Names a module between the block's layers that has a hook of the user's. The layers' own are shown all."""
-    inner = block.module.named_modules() if len(block.members) > 1 else ()
-    return next((name for name, m in inner if name and block.styles.get(m) not in FOR_LAYERS and hooks_of(m)), None)
-
-
 def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) -> None:
     """Sorts the blocks of a sharded model into kinds, and sets each to cut or to gather."""
     kinds: dict[Hashable, Kind] = {}
     joins: dict[Join, None] = {}
     models: dict[nn.Module, None] = {}
-    if checks and watchers:
-        # Ranks that differ in their hooks, as after `wandb.watch` on rank 0, must still cut alike.
-        own = [_hooked_in(watcher.block) for watcher in watchers]
-        for watcher, name, *theirs in zip(watchers, own, *from_all(plan.mesh, own), strict=True):
-            watcher.block.hooked = name if set(theirs) == {name} else None
     for watcher, key in [(watcher, likeness(watcher.block)) for watcher in watchers]:
         block = watcher.block
         block.first_sizes = {m: _FIRST_SIZES[m] for m in modules_in(block.module) if m in _FIRST_SIZES}
@@ -238,6 +254,10 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
         while block.module._modules and outer in plan.parents:
             if not any(map(str.isdigit, plan.paths[outer := plan.parents[outer]].split("."))):
                 models[outer] = None
+    if watchers:  # now, since a model that is compiled whole never compares them
+        Compared.refresh_all([watcher.hooks for watcher in watchers], watchers[0].kind.group[0], plan.mesh)
+    for watcher in watchers:
+        watcher.gather_for(watcher.hooks.between)
     for model in models:
         if outputs.finish_joins not in model._forward_hooks.values():
             model.register_forward_hook(outputs.finish_joins)

@@ -23,8 +23,7 @@ from lightning_tp_ckpt._parallel.choices import (
 )
 from lightning_tp_ckpt._parallel.styles import experts, layers
 from lightning_tp_ckpt._parallel.styles.attachments import overrides_operators
-from lightning_tp_ckpt._parallel.styles.hooks import hooks_of
-from lightning_tp_ckpt._parallel.styles.local_style import LocalStyle, Split, style_of
+from lightning_tp_ckpt._parallel.styles.local_style import LocalStyle, Split
 from lightning_tp_ckpt._parallel.styles.torch_styles import allow_edits
 
 # By the class of one of torch's styles, and the layouts of its input and output.
@@ -64,10 +63,7 @@ def style_for(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle:
 
 
 def apply_style(module: nn.Module, mesh: DeviceMesh, style: ParallelStyle) -> None:
-    hooks = hooks_of(module)
     parallelize_module(module, mesh, style)
-    if (ours := style_of(module)) is not None:
-        vars(ours)["older_hooks"] = hooks  # `finish_styles` takes them
     if isinstance(style, ColwiseParallel | RowwiseParallel):
         module.register_forward_hook(allow_edits)
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from lightning_tp_ckpt._base.names import named_parameters, prefixed_modules
 from lightning_tp_ckpt._parallel.sequence.switch import cut_sequences
-from lightning_tp_ckpt._parallel.styles.hooks import show_whole_values
+from lightning_tp_ckpt._parallel.styles.hooks import show_under_torch_styles
 from lightning_tp_ckpt._parallel.styles.layers import Columns, Rows, SummedGradients
 from lightning_tp_ckpt._parallel.styles.local_style import owner_of, style_of
 from lightning_tp_ckpt._parallel.ties import TieKeeper
@@ -16,12 +16,11 @@ def finish_styles(ties: TieKeeper, *, sequence_parallel: bool) -> None:
         return
     hooked, parents = {}, set()
     for prefix, module in prefixed_modules(ties.model):
-        if (style := style_of(module)) is not None:
+        if style_of(module) is not None:
             parents.add(prefix[:-1].rpartition(".")[0])
-        hooks = ties.older_hooks.get(module) if style is None else vars(style).pop("older_hooks", None)
-        if hooks:
+        elif hooks := ties.older_hooks.get(module):
             hooked[prefix] = module, hooks
-    show_whole_values(hooked, ties.mesh)
+    show_under_torch_styles(hooked, ties.mesh)
     for parent in parents:
         _share_sums(ties.model.get_submodule(parent))
     if sequence_parallel:

@@ -1,4 +1,4 @@
-"""Shows whole values to the hooks that a layer had before it was sharded, which were written for one device."""
+"""Shows whole values to the hooks of a sharded layer, which were written for one device."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -15,21 +15,39 @@ from lightning_tp_ckpt._parallel.styles.local_style import style_of
 Hooks = list[tuple[str, int]]  # each as the name of its table, and its key there
 
 _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_NOT_THE_USERS = ("torch.nn.utils.", "torch.distributed.", "lightning_tp_ckpt.")
+_NOT_THE_USERS = ("torch.nn.utils.", "torch.distributed.", "lightning.pytorch.profilers.", "lightning_tp_ckpt.")
 
 
 def hooks_of(module: nn.Module) -> Hooks:
-    """Lists the user's hooks on a module that do not see whole values yet."""
+    """Lists a module's hooks, but for those by which it is sharded, parametrised or profiled."""
+    own = vars(module)
     return [
         (table, key)
         for table in _TABLES
-        for key, hook in vars(module)[table].items()
-        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_NOT_THE_USERS)
+        if own[table]
+        for key, hook in own[table].items()
+        if not str(getattr(function_of(hook), "__module__", "")).startswith(_NOT_THE_USERS)
     ]
 
 
-def show_whole_values(hooked: Mapping[str, tuple[nn.Module, Hooks]], mesh: DeviceMesh) -> None:
-    """Wraps the hooks of some layers, which are listed by path. Every rank of the mesh must call it.
+def function_of(hook: Any) -> object:
+    """Returns the function whose code a hook runs."""
+    return getattr(hook := _unwrapped(hook), "func", hook)
+
+
+def _unwrapped(hook: Any) -> Any:
+    return hook.args[0] if getattr(getattr(hook, "func", None), "__module__", None) == __name__ else hook
+
+
+def show_whole_values(layer: nn.Module, table: str, key: int, *, shows: bool) -> None:
+    """Begins or ends to gather for one hook of a layer that has a style of ours. All ranks must do alike."""
+    hooks = vars(layer)[table]
+    if (wrapper := _wrapper_for(layer, table)) is not None and shows == (_unwrapped(hooks[key]) is hooks[key]):
+        hooks[key] = functools.partial(wrapper, hooks[key]) if shows else _unwrapped(hooks[key])
+
+
+def show_under_torch_styles(hooked: Mapping[str, tuple[nn.Module, Hooks]], mesh: DeviceMesh) -> None:
+    """Wraps the hooks that some layers, listed by path, had before torch's styles. Every rank of the mesh calls it.
 
     A gather takes all ranks. So where their hooks differ, as after `wandb.watch` on rank 0, those see this rank's part.
     """
@@ -37,15 +55,13 @@ def show_whole_values(hooked: Mapping[str, tuple[nn.Module, Hooks]], mesh: Devic
     everyone = from_all(mesh, own)
     for path, (module, hooks) in hooked.items():
         if all(other.get(path) == own[path] for other in everyone):
-            for table, key in hooks:
-                if (table, key) in hooks_of(module) and (wrapper := _wrapper_for(module, table)) is not None:
-                    vars(module)[table][key] = functools.partial(wrapper, vars(module)[table][key])
+            for key, hook in list(module._forward_hooks.items()):
+                if ("_forward_hooks", key) in hooks and _unwrapped(hook) is hook:
+                    module._forward_hooks[key] = functools.partial(_under_torch_style, hook)
 
 
 def _wrapper_for(module: nn.Module, table: str) -> Callable[..., Any] | None:
     style = style_of(module)
-    if style is None:
-        return _under_torch_style if table == "_forward_hooks" else None
     if isinstance(style, Columns):
         return {"_forward_pre_hooks": None, "_forward_hooks": _after_columns}.get(table, _behind_columns)
     if isinstance(style, Rows):

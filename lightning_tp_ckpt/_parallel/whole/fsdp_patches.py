@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.hooks import wrap_method
 from lightning_tp_ckpt._parallel.whole import fsdp_copies as copies
+from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor
 
 
@@ -32,7 +33,10 @@ def _begin_forward(method: Callable[..., Any], state: Any, /, *args: Any) -> Any
     if copies.has_failed_backward(state):
         copies.drop_failed_backward(state)
     for group in copies.groups_of(state):
-        if group.is_unsharded and group._training_state.name == "IDLE" and any(map(copies.is_stale, group.fsdp_params)):
+        is_left = group.is_unsharded and group._training_state.name == "IDLE"
+        if is_left and (stale := next(filter(copies.is_stale, group.fsdp_params), None)) is not None:
+            name = stale.sharded_param.whole_name
+            meet(f"gathering {name} anew, after a write to it,", [stale.mesh_info.shard_process_group])
             group.reshard()
     result = method(state, *args)
     copies.note_forward(state)

@@ -48,7 +48,7 @@ class _Purpose(NamedTuple):
     what: str
     appointment: str | None = None
     is_routine: bool = False
-    checksum: int = 0
+    checksums: tuple[int, int] = (0, 0)
 
 
 def meet(what: str, groups: Iterable[Ranks], appointment: str | None = None) -> None:
@@ -65,15 +65,15 @@ def meet(what: str, groups: Iterable[Ranks], appointment: str | None = None) -> 
         _meet(_Purpose(what, appointment), group)
 
 
-def meet_routinely(what: str, group: Ranks, checksum: int = 0) -> bool:
-    """Is `meet` for a call that every program makes, and so is slower to give up. Tells whether the checksums agree."""
-    return _meet(_Purpose(what, is_routine=True, checksum=checksum), group)
+def meet_routinely(what: str, group: Ranks, checksum: int = 0, second: int = 0) -> tuple[bool, bool]:
+    """Is `meet` for a call that every program makes, and so is slower to give up. Tells which checksums agree."""
+    return _meet(_Purpose(what, is_routine=True, checksums=(checksum, second)), group)
 
 
-def _meet(purpose: _Purpose, group: Ranks) -> bool:
+def _meet(purpose: _Purpose, group: Ranks) -> tuple[bool, bool]:
     group = distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
     if group.size() == 1 or is_traced():
-        return True
+        return True, True
     with _disable_current_modes():  # selective checkpointing must see the same operators when it recomputes
         return watch().place(group).meet(purpose)
 
@@ -184,17 +184,17 @@ class _Place:
         self._is_connected = True
 
     @torch.inference_mode(False)
-    def meet(self, purpose: _Purpose) -> bool:
+    def meet(self, purpose: _Purpose) -> tuple[bool, bool]:
         what, group, ticket = purpose.what, self._group(purpose), zlib.crc32(purpose.what.encode())
         if self._open is None:
-            tickets = torch.tensor([ticket, -ticket, purpose.checksum, -purpose.checksum], device="cpu")
+            tickets = torch.tensor([sign * n for n in (ticket, *purpose.checksums) for sign in (1, -1)], device="cpu")
             self._open = tickets, group.allreduce([tickets], _maximum())
         tickets, work = self._open
         self._wait(purpose, functools.partial(_ends_soon, work))
         self._open, (most, least, *checksums) = None, tickets.tolist()
         if most == -least == ticket:
             self._held[what] += 1
-            return checksums[0] == -checksums[1]
+            return checksums[0] == -checksums[1], checksums[2] == -checksums[3]
         if most == -least:  # the others have come for what this rank gave up
             raise _apart(what, "the others came too late for an earlier call")
         own = torch.frombuffer(bytearray(what.encode()[:256].ljust(256)), dtype=torch.uint8)

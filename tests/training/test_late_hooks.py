@@ -1,0 +1,160 @@
+"""Hooks that come and go after sharding see one device's values, and those of one rank alone make no rank wait."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import fabrics
+from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, weights, world_mesh
+from support.models.tiny import tiny_model
+from support.ranks import alone, run
+from torch import nn
+
+from lightning_tp_ckpt import apply_tp_plan
+
+RECOMPUTE = {"activation_checkpointing": True, "sequence_parallel": True}
+COMPILE = {"compile": {"backend": "aot_eager"}}
+OPTIONS = [
+    pytest.param({}, id="plain"),
+    pytest.param(RECOMPUTE, id="recomputed"),
+    pytest.param(RECOMPUTE | COMPILE, id="compiled", marks=pytest.mark.traced),
+]
+
+
+def ramp(tensor):
+    """It is right only on all features."""
+    return tensor.softmax(-1) * torch.arange(tensor.shape[-1])
+
+
+def widths_in(module):
+    """Collects how many features a module gets. No hook does that, since it would be shown all."""
+    widths, forward = [], module.forward
+    module.forward = lambda x: widths.append(x.shape[-1]) or forward(x)
+    return widths
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(x)))
+
+
+class Steered(Net):
+    """Two forward passes of each step have different hooks, which are gone by the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Mlp(), Mlp()])
+
+    def training_step(self, batch, number):
+        first, second = self.blocks
+        with contextlib.ExitStack() as hooks:
+            if number != 1:
+                hooks.enter_context(first.up.register_forward_hook(lambda _, args, output: ramp(output)))
+                hooks.enter_context(first.down.register_forward_pre_hook(lambda _, args: ramp(args[0])))
+                hooks.enter_context(second.act.register_forward_hook(lambda _, args, output: ramp(output)))
+            loss = self.loss(batch)
+        return loss + self.loss(batch.flip(1))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_hooks_that_a_step_registers_and_removes(options):
+    def main(_=None):
+        fit(model := Steered(), {"tp_plan": PLAN} | options, max_steps=3)
+        return weights(model)
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+def test_a_block_gathers_only_while_all_ranks_have_a_hook_in_it_also_in_a_copy():
+    def main(rank):
+        (model := apply_tp_plan(Steered(), world_mesh(), "auto"))(ids := tokens()[0])
+        for own in (model, copy.deepcopy(model)):
+            act, seen = own.blocks[1].act, []
+            widths, others = widths_in(act), widths_in(own.blocks[0].act)
+            if rank == 0:
+                own.blocks[1].up.register_forward_hook(lambda *_: None)
+            handle = own.blocks[1].up.register_forward_hook(lambda _, args, y, seen=seen: seen.append(y.size(-1)))
+            with act.register_forward_hook(lambda *_: None):
+                own(ids)
+            own(ids)
+            if rank == 0:
+                handle.remove()
+            assert_same(own(ids).detach(), Steered()(ids).detach(), 1e-5)
+            assert (widths, others, seen) == ([8, 4, 4], [4, 4, 4], [8, 8] + [4] * rank)
+            del act.forward, own.blocks[0].act.forward
+            handle.remove()
+
+    run(2, main)
+
+
+def test_without_the_check_a_later_hook_may_complete_the_plan():
+    def main(_):
+        model = apply_tp_plan(nn.Sequential(nn.Linear(WIDTH, WIDTH)), world_mesh(), {"0": "colwise"}, check_plan=False)
+        widths = []
+        model[0].register_forward_hook(lambda *values: widths.append(values[-1].shape[-1]))
+        model(torch.ones(2, WIDTH))
+        return widths
+
+    assert run(2, main) == [[4], [4]]
+
+
+@pytest.mark.traced
+def test_compiled_blocks_that_one_rank_alone_changes_between_steps():
+    class Watched(Net):
+        def on_train_batch_start(self, _, number):
+            if self.global_rank == 0 and number == 1:
+                self.blocks[0].up.register_forward_hook(lambda *_: print("a break in the graph"))
+                self.blocks[1].seconds = 0.5
+            if self.global_rank == 0 and number == 2:
+                del self.blocks[1].seconds
+                nn.modules.module.register_module_forward_hook(lambda *_: None)
+
+    def main(_=None):
+        fit(model := Watched(), {"tp_plan": PLAN} | RECOMPUTE | COMPILE, max_steps=3)
+        return weights(model)
+
+    assert_same(run(2, main, timeout=30), [alone(main)] * 2, 1e-5)
+
+
+def attentions(model, asked):
+    output = model(tokens()[0], output_hidden_states=True, output_attentions=asked)
+    return [*output.hidden_states, *(output.attentions if asked else ())]
+
+
+@pytest.mark.parametrize("options", [*OPTIONS, pytest.param({"check_plan": False}, id="unchecked")])
+def test_transformers_records_all_heads_inside_a_block(options):
+    """BERT's weights of attention come from a hook on an inner module, which its first such call registers."""
+
+    def main(_=None):
+        fabric, found = fabrics.launch(tp_plan="auto", **options), []
+        model = fabric.setup(tiny_model("bert", attn_implementation="eager", attention_probs_dropout_prob=0.0).eval())
+        for asked in (False, True, False, True):
+            found.append(attentions(model, asked))
+        fabric.backward(sum(each[-1].square().mean() for each in found))
+        return fabrics.whole([found, [p.grad for p in model.parameters() if p.grad is not None]])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+@pytest.mark.traced
+def test_transformers_records_all_heads_in_a_model_that_the_user_compiles_and_gathers_for_nothing_else():
+    def main(_=None):
+        model = tiny_model("bert", attn_implementation="eager", num_hidden_layers=1).eval()
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+        with torch.no_grad():
+            found = [attentions(torch.compile(model, backend="eager"), asked) for asked in (True, False, True)]
+            attention = next(m for m in model.modules() if type(m).__name__ == "BertSelfOutput")
+            shares, forward = [], attention.forward
+            attention.forward = lambda own, whole: shares.append(whole.numel() // own.numel()) or forward(own, whole)
+            attentions(model, False)
+        assert shares[-1] == 1 + dist.is_initialized()
+        return found
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
