@@ -136,7 +136,7 @@ def die_after(count):
     threading.setprofile(watch)
 
 
-@pytest.mark.parametrize("name", ["last.ckpt", "folder"])
+@pytest.mark.parametrize("name", ["last.ckpt", pytest.param("folder", marks=pytest.mark.slow)])
 def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(name):
     old, new = weights(Net(hidden=2**14)), weights(Net(hidden=2**14, seed=1))
     save_checkpoint(name, Net(hidden=2**14))

@@ -1,5 +1,6 @@
 """Steps that are more than one forward and one backward pass give one device's weights."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -184,13 +185,14 @@ def names_in(kind):
 FOR_ANY_FSDP = [name for name in names_in(Steps) if "failed" in name or "frozen" in name or "assigns" in name]
 OWN_FSDP = {"parallelize_fn": fabrics.with_fsdp}
 REPLICAS = {"tensor_parallel_size": 1, "tp_plan": None}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 CASES = {
     "cut": (2, CUT, Steps, []),
     "everything": (4, EVERYTHING, Steps, []),
     "replicas": (4, fabrics.TWO_BY_TWO, FunctionalSteps, []),
-    "hsdp": (4, REPLICAS | {"fsdp_size": 2}, StepsUnderOwnFsdp, FOR_ANY_FSDP),
+    "hsdp": slow(4, REPLICAS | {"fsdp_size": 2}, StepsUnderOwnFsdp, FOR_ANY_FSDP),
     "own fsdp": (2, REPLICAS | OWN_FSDP, StepsUnderOwnFsdp, FOR_ANY_FSDP),
-    "own fsdp over a plan": (4, fabrics.TWO_BY_TWO | OWN_FSDP, StepsUnderOwnFsdp, FOR_ANY_FSDP),
+    "own fsdp over a plan": slow(4, fabrics.TWO_BY_TWO | OWN_FSDP, StepsUnderOwnFsdp, FOR_ANY_FSDP),
 }
 
 
