@@ -52,20 +52,23 @@ class Compared(abc.ABC):
 
     The ranks compare them at the block's call, but only if they have changed. A rank that has changed nothing learns at
     the start of the pass that another has. So a change on one rank alone, in the middle of a pass, is an error.
+
+    Attributes:
+        are_equal: Whether no rank has other facts.
     """
 
     def __init__(self, path: str) -> None:
-        self._path = path or "the model"
+        self._path, self.are_equal = path or "the model", True
         self._seen: Facts = {}
-        self._adopted: tuple[Facts, int] | None = None
+        self._adopted: Facts = {}
+        self._lone_changes = 0
 
     @abc.abstractmethod
     def facts(self) -> Facts:
         """Returns them as they are now. Every pass calls this twice."""
 
-    @abc.abstractmethod
-    def adopt(self, common: Collection[str], are_equal: bool) -> None:
-        """Acts on the facts that all ranks have. `are_equal` tells whether no rank has others."""
+    def adopt(self, common: Collection[str]) -> None:  # noqa: B027
+        """Acts on the facts that all ranks have."""
 
     def latest_change(self) -> str | None:
         """Describes the facts if they have changed since the last look."""
@@ -74,11 +77,13 @@ class Compared(abc.ABC):
 
     def refresh(self, group: str, mesh: DeviceMesh) -> None:
         """Is called on all ranks before the block runs."""
-        facts = self.facts()
-        if self._adopted != (facts, _lone_changes[group]) or self not in _compared[group]:
-            own = list(facts.values())
-            are_equal, _ = meet_routinely(f"a call of {self._path} after a change to its hooks", group, _checksum(own))
-            self.settle(group, facts, [own] if are_equal else from_all(mesh, own))
+        facts, is_in_step = self.facts(), self._lone_changes == _lone_changes[group] and self in _compared[group]
+        if is_in_step and facts == self._adopted:
+            return
+        own, what = list(facts.values()), f"a call of {self._path} after a change to its hooks or modules"
+        is_known = is_in_step and self.are_equal and facts == self._seen  # all had made the change when the pass began
+        are_equal = is_known or meet_routinely(what, group, _checksum(own))[0]
+        self.settle(group, facts, [own] if are_equal else from_all(mesh, own))
 
     @staticmethod
     def refresh_all(all_compared: Sequence["Compared"], group: str, mesh: DeviceMesh) -> None:
@@ -92,8 +97,9 @@ class Compared(abc.ABC):
         """Adopts this rank's `facts`, given each rank's in words."""
         first, *others = map(Counter, everyone)
         common = {fact for fact, count in first.items() if all(other[fact] == count for other in others)}
-        self.adopt(common, all(other == first for other in others))
-        self._seen, self._adopted = facts, (facts, _lone_changes[group])
+        self.adopt(common)
+        self.are_equal = all(other == first for other in others)
+        self._seen, self._adopted, self._lone_changes = facts, facts, _lone_changes[group]
         _compared[group].add(self)
 
 

@@ -5,7 +5,7 @@ So keys and names stay, and the block's own hooks, FSDP2's among them, run once 
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block
-from lightning_tp_ckpt._parallel.plans.hooks import library_records_heads, users_hooks
+from lightning_tp_ckpt._parallel.plans.contents import Inventory, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
 from lightning_tp_ckpt._parallel.plans.watch import Watcher
 from lightning_tp_ckpt._parallel.recipe import Recipe
@@ -108,7 +108,7 @@ class _Runner:
             kind = watchers[0].kind
             self._number = enter_block(self._number, kind.group[0])
             for watcher in (watcher for watcher in watchers if watcher.block.module is not block):
-                watcher.follow_hooks()
+                watcher.follow_changes()
             if self._arguments is not None:
                 self._traced = self._traced or _Traced(self._path, block)
                 self._traced.refresh(kind.group[0], kind.mesh)
@@ -134,7 +134,7 @@ class _Runner:
             return False
         if nn.modules.module._has_any_global_hook():  # compiled code would skip it
             return False
-        if library_records_heads() or (self._traced is not None and not self._traced.is_alike):
+        if library_records_heads() or (self._traced is not None and not self._traced.are_equal):
             return False
         has_cache = any(map(is_cache, (*args, *kwargs.values())))
         if not block.training:
@@ -164,14 +164,12 @@ class _Traced(Compared):
 
     def __init__(self, path: str, block: nn.Module) -> None:
         super().__init__(path)
-        self._modules, self.is_alike = dict(block.named_modules()), True
+        self._inventory = Inventory(block, with_own_hooks=False)
 
     def facts(self) -> Facts:
-        state = bool(nn.modules.module._has_any_global_hook()), _rates_in(self._modules.values())
-        return users_hooks((name, m) for name, m in self._modules.items() if name) | {"state": repr(state)}
-
-    def adopt(self, common: Collection[str], are_equal: bool) -> None:
-        self.is_alike = are_equal
+        facts = self._inventory.facts()
+        state = bool(nn.modules.module._has_any_global_hook()), _rates_in(self._inventory.modules.values())
+        return facts | {None: repr(state)}
 
 
 def _rates_in(modules: Iterable[nn.Module]) -> tuple[bool, ...]:

@@ -96,6 +96,7 @@ class Kind:
         joins: Those of all kinds in the model.
         is_called: Whether a block's own module has been called, and not only its layers.
         can_gather: Whether `Block.switch` alone makes one of the blocks compute as on one device.
+        relatives: The kinds between which blocks have moved when their modules were replaced, by those modules.
     """
 
     def __init__(self, first: Block, mesh: DeviceMesh, joins: dict[Join, None], *, checks: bool) -> None:
@@ -108,6 +109,7 @@ class Kind:
         self.is_called = self._has_passed = self._has_warned = self._has_named_hook = False
         self.can_gather = first.is_proposed and not checks
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
+        self.relatives: dict[Hashable, Kind] = {}
         self.name = f"kind {next(_NUMBERS)}"
         KINDS[self.name] = self
 
@@ -120,6 +122,16 @@ class Kind:
         if block.mode != self.mode and not self._has_named_hook and dist.get_rank() == 0:
             self._has_named_hook = True
             log.info(remedies.gathering_line(block, f"{block.hooked} has a hook, which must see whole values"))
+
+    def move(self, block: Block, old: Hashable, new: Hashable) -> "Kind":
+        """Gives a block whose modules were `old` to the kind of those that have the `new` ones, and returns that."""
+        self.blocks.pop(block, None)
+        self.relatives.setdefault(old, self)
+        if new not in self.relatives:
+            self.relatives[new] = Kind(block, self.mesh, self.joins, checks=self.checks)
+            self.relatives[new].relatives = self.relatives
+        self.relatives[new].add(block)
+        return self.relatives[new]
 
     def mode_of(self, block: Block) -> int | None:
         return None if block.hooked is not None and self.can_gather else self.mode

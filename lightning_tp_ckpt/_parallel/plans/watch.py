@@ -23,7 +23,7 @@ from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
-from lightning_tp_ckpt._parallel.plans.hooks import BlockHooks, hooked_by_library, library_records_heads
+from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_library, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
@@ -45,7 +45,7 @@ class Watcher:
     """The hooks of one block. They must be older than those of torch's styles, to see the call as it was made."""
 
     kind: Kind
-    hooks: BlockHooks
+    contents: BlockContents
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -59,7 +59,7 @@ class Watcher:
                 layer.register_forward_pre_hook(self._before_layer)
 
     def start(self, kind: Kind) -> None:
-        self.kind, self.hooks, module = kind, BlockHooks(self.block), self.block.module
+        self.kind, self.contents, module = kind, BlockContents(self.block), self.block.module
         kind.add(self.block)
         handle = module.register_forward_hook(self._after, with_kwargs=True)
         if module not in self.block.torch_hooks:
@@ -84,19 +84,22 @@ class Watcher:
         is_real = not (args and isinstance(args[0], Tensor) and args[0].is_meta)
         if is_real and torch._C._current_graph_task_id() < 0:  # else it is recomputed
             self._number = enter_block(self._number, self.kind.group[0])
-            self.follow_hooks()
+            self.follow_changes()
 
-    def follow_hooks(self) -> None:
-        """Sets the block up for the hooks that it has now. All ranks call it in a forward pass, before the block."""
+    def follow_changes(self) -> None:
+        """Sets the block up for the hooks and modules that it has now. All ranks call it before the block runs."""
         if self.kind.checks:  # else the user's hooks may complete the plan
-            self.hooks.refresh(self.kind.group[0], self.kind.mesh)
+            classes = self.contents.classes
+            self.contents.refresh(self.kind.group[0], self.kind.mesh)
+            if self.contents.classes != classes:
+                self.kind = self.kind.move(self.block, classes, self.contents.classes)
         self._follow_library()
 
     def _is_behind_library(self) -> bool:
-        return self.hooks.between is None and library_records_heads() == (self.block.hooked is None)
+        return self.contents.between is None and library_records_heads() == (self.block.hooked is None)
 
     def _follow_library(self) -> None:
-        self.gather_for(self.hooks.between or (hooked_by_library(self.block) if library_records_heads() else None))
+        self.gather_for(self.contents.between or (hooked_by_library(self.block) if library_records_heads() else None))
 
     def gather_for(self, hooked: str | None) -> None:
         if hooked != self.block.hooked:
@@ -255,9 +258,9 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
             if not any(map(str.isdigit, plan.paths[outer := plan.parents[outer]].split("."))):
                 models[outer] = None
     if watchers:  # now, since a model that is compiled whole never compares them
-        Compared.refresh_all([watcher.hooks for watcher in watchers], watchers[0].kind.group[0], plan.mesh)
+        Compared.refresh_all([watcher.contents for watcher in watchers], watchers[0].kind.group[0], plan.mesh)
     for watcher in watchers:
-        watcher.gather_for(watcher.hooks.between)
+        watcher.gather_for(watcher.contents.between)
     for model in models:
         if outputs.finish_joins not in model._forward_hooks.values():
             model.register_forward_hook(outputs.finish_joins)

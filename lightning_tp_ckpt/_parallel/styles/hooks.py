@@ -14,7 +14,7 @@ from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 Hooks = list[tuple[str, int]]  # each as the name of its table, and its key there
 
-_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NOT_THE_USERS = ("torch.nn.utils.", "torch.distributed.", "lightning.pytorch.profilers.", "lightning_tp_ckpt.")
 
 
@@ -23,7 +23,7 @@ def hooks_of(module: nn.Module) -> Hooks:
     own = vars(module)
     return [
         (table, key)
-        for table in _TABLES
+        for table in TABLES
         if own[table]
         for key, hook in own[table].items()
         if not str(getattr(function_of(hook), "__module__", "")).startswith(_NOT_THE_USERS)

@@ -1,4 +1,4 @@
-"""Hooks that come and go after sharding see one device's values, and those of one rank alone make no rank wait."""
+"""Hooks and modules that come after sharding get one device's values, and one rank's own make no rank wait."""
 
 import contextlib
 import copy
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, weights, world_mesh
 from support.models.tiny import tiny_model
-from support.ranks import alone, run
+from support.ranks import alone, failure, run
 from torch import nn
 
 from lightning_tp_ckpt import apply_tp_plan
@@ -91,6 +91,27 @@ def test_a_block_gathers_only_while_all_ranks_have_a_hook_in_it_also_in_a_copy()
             handle.remove()
 
     run(2, main)
+
+
+class Swapping(Steered):
+    def training_step(self, batch, number):
+        if number == 1:
+            self.blocks[1].act = nn.Softmax(-1)
+        if number == 2:
+            self.blocks[0].up = nn.Identity()
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_block_is_checked_again_when_a_module_in_it_is_replaced(options):
+    def main(_=None):
+        fit(model := Swapping(), {"tp_plan": "auto"} | options, max_steps=3)
+        if dist.is_initialized():
+            text = failure(fit, Swapping(), {"tp_plan": PLAN} | options, max_steps=2, kind=Exception)
+            assert "tp_plan" in text and "blocks.1" in text, text
+        return weights(model)
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
 def test_without_the_check_a_later_hook_may_complete_the_plan():
