@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import random
+import types
 import weakref
 
 import peft
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from support import fabrics
-from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, saved, tokens, weights
+from support.models.plain import PLAN, WIDTH, Block, Net, assert_same, fit, saved, tokens, weights
 from support.models.tiny import tiny_model
 from support.ranks import alone, failure, logged, run
 from torch import nn
@@ -121,6 +122,33 @@ def test_recomputation_finds_the_attributes_and_hooks_of_the_first_run_and_leave
         return weights(model)
 
     assert_same(run(2, lambda _: train(options | RECOMPUTE)), [alone(train)] * 2, 1e-4)
+
+
+def test_recomputation_finds_an_object_that_the_blocks_share_as_the_first_run_did():
+    class Conditioned(Block):
+        def forward(self, x):
+            self.context.calls += 1
+            return super().forward(x * self.context.scale + self.context.shift).tanh()
+
+    class Sharing(Net):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.context = nn.ModuleList([Conditioned(), Conditioned()]), types.SimpleNamespace(calls=0)
+            for block in self.blocks:
+                block.context = self.context
+
+        def training_step(self, batch, _):
+            losses = []
+            for self.context.scale in (0.5, 2.0):
+                self.context.shift = self.embed(batch[:, :1]) * self.context.scale
+                losses.append(self.loss(batch))
+            return sum(losses)
+
+    def main(_=None):
+        fit(model := Sharing(), TP | RECOMPUTE, max_steps=3)
+        return weights(model), model.context.calls
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
 def test_outputs_that_a_passing_hook_has_collected_are_freed_though_no_backward_pass_reaches_them():

@@ -11,6 +11,7 @@ from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, wei
 from support.models.tiny import tiny_model
 from support.ranks import alone, failure, run
 from torch import nn
+from torch.distributed.tensor.debug import CommDebugMode
 
 from lightning_tp_ckpt import apply_tp_plan
 
@@ -28,20 +29,17 @@ def ramp(tensor):
     return tensor.softmax(-1) * torch.arange(tensor.shape[-1])
 
 
-def widths_in(module):
-    """Collects how many features a module gets. No hook does that, since it would be shown all."""
-    widths, forward = [], module.forward
-    module.forward = lambda x: widths.append(x.shape[-1]) or forward(x)
-    return widths
-
-
 class Mlp(nn.Module):
+    width = 0  # of what this rank's activation last got. A hook cannot tell, since it is shown all
+
     def __init__(self):
         super().__init__()
         self.up, self.act, self.down = nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x):
-        return x + self.down(self.act(self.up(x)))
+        hidden = self.up(x)
+        self.width = hidden.shape[-1]
+        return x + self.down(self.act(hidden))
 
 
 class Steered(Net):
@@ -75,37 +73,45 @@ def test_a_block_gathers_only_while_all_ranks_have_a_hook_in_it_also_in_a_copy()
     def main(rank):
         (model := apply_tp_plan(Steered(), world_mesh(), "auto"))(ids := tokens()[0])
         for own in (model, copy.deepcopy(model)):
-            act, seen = own.blocks[1].act, []
-            widths, others = widths_in(act), widths_in(own.blocks[0].act)
+            (first, second), seen = own.blocks, []
             if rank == 0:
-                own.blocks[1].up.register_forward_hook(lambda *_: None)
-            handle = own.blocks[1].up.register_forward_hook(lambda _, args, y, seen=seen: seen.append(y.size(-1)))
-            with act.register_forward_hook(lambda *_: None):
+                second.up.register_forward_hook(lambda *_: None)
+            handle = second.up.register_forward_hook(lambda _, args, y, seen=seen: seen.append(y.size(-1)))
+            with second.act.register_forward_hook(lambda *_: None):
                 own(ids)
+            assert (first.width, second.width) == (4, 8)
             own(ids)
+            assert (first.width, second.width) == (4, 4)
             if rank == 0:
                 handle.remove()
             assert_same(own(ids).detach(), Steered()(ids).detach(), 1e-5)
-            assert (widths, others, seen) == ([8, 4, 4], [4, 4, 4], [8, 8] + [4] * rank)
-            del act.forward, own.blocks[0].act.forward
+            assert seen == [8, 8] + [4] * rank
             handle.remove()
 
     run(2, main)
 
 
 class Swapping(Steered):
+    def __init__(self):
+        super().__init__()
+        self.blocks.extend([Mlp(), Mlp()])
+
     def training_step(self, batch, number):
         if number == 1:
             self.blocks[1].act = nn.Softmax(-1)
         if number == 2:
             self.blocks[0].up = nn.Identity()
+        if number == 3:
+            self.blocks[2].act.forward = ramp
+            torch.manual_seed(1)
+            self.blocks[3].down = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
         return self.loss(batch)
 
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_a_block_is_checked_again_when_a_module_in_it_is_replaced(options):
     def main(_=None):
-        fit(model := Swapping(), {"tp_plan": "auto"} | options, max_steps=3)
+        fit(model := Swapping(), {"tp_plan": "auto"} | options, max_steps=4)
         if dist.is_initialized():
             text = failure(fit, Swapping(), {"tp_plan": PLAN} | options, max_steps=2, kind=Exception)
             assert "tp_plan" in text and "blocks.1" in text, text
@@ -171,11 +177,10 @@ def test_transformers_records_all_heads_in_a_model_that_the_user_compiles_and_ga
             apply_tp_plan(model, world_mesh(), "auto")
         with torch.no_grad():
             found = [attentions(torch.compile(model, backend="eager"), asked) for asked in (True, False, True)]
-            attention = next(m for m in model.modules() if type(m).__name__ == "BertSelfOutput")
-            shares, forward = [], attention.forward
-            attention.forward = lambda own, whole: shares.append(whole.numel() // own.numel()) or forward(own, whole)
-            attentions(model, False)
-        assert shares[-1] == 1 + dist.is_initialized()
+            with CommDebugMode() as calls:
+                attentions(model, False)
+        gathers = sum(count for operator, count in calls.get_comm_counts().items() if "gather" in str(operator))
+        assert gathers == dist.is_initialized()  # the pooler's
         return found
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)

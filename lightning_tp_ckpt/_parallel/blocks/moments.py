@@ -21,6 +21,7 @@ from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
 from lightning_tp_ckpt._base.trees import Contents, refill
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
+from lightning_tp_ckpt._parallel.plans.sandbox import has_state
 
 _COPIED_ELEMENTS = 2**16  # a larger tensor is mostly a constant table
 _COPIED_ITEMS = 1000  # a longer list is mostly a log
@@ -69,14 +70,17 @@ class Moment:
     """What a block may read besides its arguments and torch's generators: its modules' state, and the process's.
 
     A module's state is its attributes, buffers, parameters, submodules and forward hooks, with the contents of plain
-    containers. Any other object, such as a config, is seen as it is by then.
+    containers, and the attributes of the objects that it holds, such as a config. What lies deeper is seen as it is
+    by then.
     """
 
     def __init__(self, block: nn.Module) -> None:
         self._process = _Process.now()
         self._notes: dict[int, _Tensor | _Container] = {}  # by id, so that what two modules share stays one thing
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
-        self._attributes = [(module, self._note_all(_attributes_of(module).items())) for module in modules]
+        self._attributes = self._note_attributes(modules)
+        held = {id(v): v for _, noted in self._attributes for v in noted.values() if type(v) not in _SCALARS}
+        self._attributes += self._note_attributes(v for v in held.values() if not callable(v) and has_state(v))
         inner = (table for module in modules if module is not block for table in _HOOKS(vars(module)))
         tables = [*_GLOBAL_HOOKS, *inner, *(module._modules for module in modules)]
         tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
@@ -101,6 +105,9 @@ class Moment:
 
     def _changed_tables(self) -> list[tuple[Any, Mapping[Any, object]]]:
         return [(table, old) for table, old in self._tables if (table or old) and not _is_same(table, old)]
+
+    def _note_attributes(self, owners: Iterable[object]) -> list[tuple[Any, dict[str, Any]]]:
+        return [(owner, self._note_all(_attributes_of(owner).items())) for owner in owners]
 
     def _note_all(self, items: Iterable[tuple[Any, Any]], depth: int = _NESTING) -> dict[Any, Any]:
         return {key: value if type(value) in _SCALARS else self._note(value, depth) for key, value in items}
@@ -187,7 +194,7 @@ class _Container(NamedTuple):
         return target
 
 
-def _attributes_of(module: nn.Module) -> dict[str, Any]:
+def _attributes_of(module: object) -> dict[str, Any]:
     """Leaves out ours, and the sizes that a plan's check may set within the first run."""
     own = vars(module)
     names = own.keys() - _TORCHS_OWN - own.get(SWITCHED, set())

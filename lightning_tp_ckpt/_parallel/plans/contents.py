@@ -28,7 +28,7 @@ class Inventory:
     Attributes:
         modules: By name.
         hooks: Each under its module's name, its table and its key there.
-        classes: Each under its module's name.
+        classes: Under each inner module's name, its class, and any `forward` that it has in the place of its class's.
     """
 
     def __init__(self, root: nn.Module, *, with_own_hooks: bool) -> None:
@@ -43,7 +43,8 @@ class Inventory:
     def _glance(self) -> list[object]:
         members = [vars(module) for module in self.modules.values()]
         tables = filter(None, itertools.chain(*map(_HOOK_TABLES, members[self._first :])))
-        return [*itertools.chain(*tables, *(own["_modules"].values() for own in members))]
+        children = (own["_modules"].values() for own in members)
+        return [*itertools.chain(*tables, *children), *(own.get("forward") for own in members[1:])]
 
     def _take(self) -> None:
         self.modules = dict(self._root.named_modules())
@@ -52,7 +53,10 @@ class Inventory:
             for name, table, key, function in _hooks_on(list(self.modules.items())[self._first :])
             if not _is_of_library(function)
         }
-        self.classes: Facts = {name: f"{name} {type(module).__name__}" for name, module in self.modules.items()}
+        self.classes: Facts = {
+            name: f"{name} {type(module).__name__} {_source_of(function_of(vars(module).get('forward')))}"
+            for name, module in list(self.modules.items())[1:]
+        }
         self._facts, self._taken = self.hooks | self.classes, self._glance()
 
 
@@ -104,7 +108,7 @@ class BlockContents(Compared):
 
     def adopt(self, common: Collection[str]) -> None:
         block, inventory, self.between = self._block, self._inventory, None
-        self.classes = tuple(fact for name, fact in inventory.classes.items() if name and fact in common)
+        self.classes = tuple(fact for fact in inventory.classes.values() if fact in common)
         for (name, table, key), fact in inventory.hooks.items():
             if (module := inventory.modules[name]) in block.styles:
                 show_whole_values(module, table, key, shows=fact in common)

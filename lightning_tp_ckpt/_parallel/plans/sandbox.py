@@ -59,12 +59,13 @@ def state_in(root: object) -> list[object]:
             return [(name, value) for name, value in vars(node).items() if "_hooks" not in name]
         if isinstance(node, (*_CONTAINERS, tuple)):
             return children(node) if len(node) <= _MOST_ITEMS else ()
-        return vars(node).items() if _has_state(node) else ()
+        return vars(node).items() if has_state(node) else ()
 
     return list({id(node): node for _, node in walk(root, object, members, max_depth=_DEPTH)}.values())
 
 
-def _has_state(node: object) -> bool:
+def has_state(node: object) -> bool:
+    """Whether it is a module, or another object whose attributes belong to the model, as a config's do."""
     if isinstance(node, nn.Module):
         return True
     is_foreign = isinstance(node, Tensor) or type(node).__module__.startswith(_NOT_STATE)
@@ -103,7 +104,7 @@ def _keep_tables(state: list[Any], arguments: set[int], stack: contextlib.ExitSt
     The `arguments` stay as they are, since whether they need a gradient decides what is compared.
     """
     tables: list[Any] = [node for node in state if isinstance(node, _CONTAINERS)]
-    tables += [vars(node) for node in state if _has_state(node)]
+    tables += [vars(node) for node in state if has_state(node)]
     stack.callback(Contents(tables).put_back)
     grads = [(node, node.grad) for node in state if isinstance(node, nn.Parameter)]
     stack.callback(_put_back_gradients, grads)
