@@ -177,6 +177,7 @@ def test_transformers_records_all_heads_in_a_model_that_the_user_compiles_and_ga
             apply_tp_plan(model, world_mesh(), "auto")
         with torch.no_grad():
             found = [attentions(torch.compile(model, backend="eager"), asked) for asked in (True, False, True)]
+            attentions(model, False)  # the plan's check may gather
             with CommDebugMode() as calls:
                 attentions(model, False)
         gathers = sum(count for operator, count in calls.get_comm_counts().items() if "gather" in str(operator))
