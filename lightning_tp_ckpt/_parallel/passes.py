@@ -2,6 +2,8 @@
 
 Code may call any part of a model, so no module marks the start of a pass. Instead the blocks are numbered as they are
 first called, and a pass begins wherever a block is new, or does not come after the one before it.
+
+That meeting also tells them whether one has changed something by which all must act, such as a block's hooks.
 """
 
 import abc
@@ -37,6 +39,12 @@ def begin_pass(group: str, checksum: int = 0) -> bool:
     _lone_changes[group] += not have_changed_alike
     _latest[group] = -1
     return agree
+
+
+def is_in_forward_pass(args: Sequence[object]) -> bool:
+    """Whether a block's call with these arguments has real values, and is not a recomputation."""
+    is_real = not (args and isinstance(args[0], torch.Tensor) and args[0].is_meta)
+    return is_real and torch._C._current_graph_task_id() < 0
 
 
 def enter_block(number: int | None, group: str) -> int:

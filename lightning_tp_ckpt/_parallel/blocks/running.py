@@ -19,7 +19,7 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
-from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block
+from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans.contents import Inventory, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
 from lightning_tp_ckpt._parallel.plans.watch import Watcher
@@ -97,14 +97,14 @@ class _Runner:
                 forward = functools.partial(self._eagerly, block, **kwargs)
                 return checkpoint(forward, *args, use_reentrant=False, context_fn=_KEEPING_DRAWS)
             return self._eagerly(block, *args, **kwargs)
-        watchers = self._enter(block)
+        watchers = self._enter(block, args)
         forward = functools.partial(self._compiledly if self._compiles(block, args, kwargs) else self._eagerly, block)
         return _recomputed(block, watchers, forward, args, kwargs) if recomputes else forward(*args, **kwargs)
 
-    def _enter(self, block: nn.Module) -> list[Watcher]:
+    def _enter(self, block: nn.Module, args: Arguments) -> list[Watcher]:
         """Has the ranks agree on how the block runs. Compiled code cannot, and a second run must find it settled."""
         watchers = watchers_in(block)
-        if watchers and torch._C._current_graph_task_id() < 0 and not is_below_compiler():
+        if watchers and is_in_forward_pass(args) and not is_below_compiler():
             kind = watchers[0].kind
             self._number = enter_block(self._number, kind.group[0])
             for watcher in (watcher for watcher in watchers if watcher.block.module is not block):

@@ -18,7 +18,7 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
-from lightning_tp_ckpt._parallel.passes import Compared, enter_block
+from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
@@ -81,8 +81,7 @@ class Watcher:
                 f"{self.block.path or 'the model'} is sharded, and cannot run inside torch.func's grad, vmap or jvp, "
                 "or in forward mode. Use torch.autograd.grad and a loop, or leave that module out of the plan."
             )
-        is_real = not (args and isinstance(args[0], Tensor) and args[0].is_meta)
-        if is_real and torch._C._current_graph_task_id() < 0:  # else it is recomputed
+        if is_in_forward_pass(args):
             self._number = enter_block(self._number, self.kind.group[0])
             self.follow_changes()
 
