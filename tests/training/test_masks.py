@@ -225,7 +225,7 @@ def test_other_code_takes_a_marked_shard_for_the_tensor_that_it_is():
 def test_shards_are_marked_only_while_they_may_be_dropped():
     def main(_):
         model = nn.Sequential(nn.Linear(4, 64), nn.GELU(), nn.Dropout(0.0), nn.Linear(64, 4))
-        apply_tp_plan(model, world_mesh(), {"0": "colwise", "3": "rowwise"})
+        apply_tp_plan(model, world_mesh(), {"0": "colwise", "3": "rowwise"}, check_plan=False)  # so hooks see shards
         compiled = torch.compile(lambda x: x.sin(), backend="eager", fullgraph=True)
         seen, before = [], torch.get_rng_state()
         model[2].register_forward_hook(lambda *args: seen.append(args[2]))
