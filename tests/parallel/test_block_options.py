@@ -300,7 +300,6 @@ def test_like_blocks_share_one_graph_with_recomputation_and_fsdp():
 
 
 @pytest.mark.traced
-@pytest.mark.traced
 def test_compiled_blocks_run_the_hooks_that_only_one_has_and_those_that_come_later():
     def doubled(module, _, output):
         return 2 * output if isinstance(module, nn.LayerNorm) else None

@@ -16,9 +16,6 @@ from lightning_tp_ckpt._parallel.passes import Compared, Facts
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.styles.hooks import TABLES, function_of, hooks_of, show_whole_values
 
-Modules = Iterable[tuple[str, nn.Module]]
-
-
 _HOOK_TABLES = operator.itemgetter(*TABLES)
 
 
@@ -70,7 +67,7 @@ def hooked_by_library(block: Block) -> str | None:
     return next((name for name, *_, function in _hooks_on(modules) if _is_of_library(function)), None)
 
 
-def _hooks_on(modules: Modules) -> Iterator[tuple[str, str, int, object]]:
+def _hooks_on(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, str, int, object]]:
     for name, module in modules:
         for table, key in hooks_of(module):
             yield name, table, key, function_of(vars(module)[table][key])

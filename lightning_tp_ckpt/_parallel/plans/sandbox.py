@@ -21,10 +21,10 @@ from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import Contents, children, walk
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
+from lightning_tp_ckpt._parallel.styles.hooks import TABLES
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 _PACKAGE = "lightning_tp_ckpt."
-_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 # Hooks from these packages compute a module's result. All others, FSDP2's and the user's, are silenced.
 _NEEDED_HOOKS: tuple[str, ...] = (
     "torch.distributed.tensor._api",
@@ -125,17 +125,15 @@ def _silence(module: nn.Module, silenced: Collection[int], stack: contextlib.Exi
     """Gives the modules other tables of hooks, until their attributes are put back."""
     for inner in modules_in(module):
         own = vars(inner)
-        for name in _HOOKS:
-            own[f"_{name}"] = collections.OrderedDict(
-                (number, hook)
-                for number, hook in own[f"_{name}"].items()
-                if number not in silenced and _is_needed(hook)
+        for name in TABLES:
+            own[name] = collections.OrderedDict(
+                (number, hook) for number, hook in own[name].items() if number not in silenced and _is_needed(hook)
             )
         if (style := style_of(inner)) is not None:  # dropout learns from a layer's first call
             stack.callback(setattr, style, "marker", style.marker)
             style.marker = None
-    for name in _HOOKS:
-        table = getattr(nn.modules.module, f"_global_{name}")
+    for name in TABLES:
+        table = getattr(nn.modules.module, f"_global_{name.lstrip('_')}")
         stack.callback(table.update, table.copy())
         table.clear()
 
