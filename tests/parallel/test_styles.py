@@ -16,6 +16,7 @@ from support.ranks import run
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_tp_ckpt import apply_tp_plan
@@ -206,12 +207,30 @@ def test_a_shared_all_reduce_is_never_stale():
             torch.manual_seed(0)
             assert_as_unsharded(Branches(), plan, functools.partial(compute, program), number, check_plan=False)
         model = apply_tp_plan(Branches(), world_mesh(), plan, check_plan=False).eval()
-        gc.disable()
         with Collectives() as counted:
             model(INPUTS.clone().requires_grad_()).sum().backward()
-        output = model(hidden := INPUTS.clone().requires_grad_() * 2)
+        return counted.calls["allreduce"]
+
+    assert run(2, main)[0] == 2
+
+
+@pytest.mark.parametrize("out", ["rowwise", "colwise_gather_output"])
+def test_activations_are_freed_with_the_output_however_long_the_backend_keeps_its_tensors(out):
+    class Keeping(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            kept.extend([args, result] if "c10d" in func.namespace else [])
+            return result
+
+    def main(_):
+        first = "colwise" if out == "rowwise" else out
+        model = apply_tp_plan(Branches(), world_mesh(), {"a": first, "b": first, "out": out}, check_plan=False)
+        gc.disable()
+        with Keeping():
+            output = model.eval()(hidden := INPUTS.clone().requires_grad_() * 2)
         freed = weakref.ref(hidden.untyped_storage())
         del hidden, output
-        return counted.calls["allreduce"], freed() is None
+        return bool(kept), freed() is None
 
-    assert run(2, main)[0] == (2, True)
+    kept = []
+    assert run(2, main) == [(True, True)] * 2

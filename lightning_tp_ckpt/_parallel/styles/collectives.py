@@ -106,8 +106,17 @@ def _same(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
+def _call(collective: Callable[..., Tensor], tensor: Tensor, *arguments: object) -> Tensor:
+    """Runs a collective call on tensors that never become part of autograd's graph.
+
+    The backend's own thread lets go of them some time after the call. It would keep the whole graph until then, with
+    its activations, and then be the one to free it.
+    """
+    return _OPS.wait_tensor(collective(tensor.detach(), *arguments)).detach()
+
+
 def _sum(group: Group, tensor: Tensor) -> Tensor:
-    return _OPS.wait_tensor(_OPS.all_reduce(tensor.contiguous(), "sum", group[0]))
+    return _call(_OPS.all_reduce, tensor.contiguous(), "sum", group[0])
 
 
 def _parts(tensor: Tensor, dim: int, ratio: Ratio) -> tuple[Tensor, ...]:
@@ -128,7 +137,7 @@ def _cut(group: Group, dim: int, ratio: Ratio, tensor: Tensor) -> Tensor:
 def _gather(group: Group, dim: int, ratio: Ratio, size: int, tensor: Tensor) -> Tensor:
     name, degree, _ = group
     padded = _padded(tensor, dim, -(-size // degree))
-    stacked = _OPS.wait_tensor(_OPS.all_gather_into_tensor(padded, degree, name))
+    stacked = _call(_OPS.all_gather_into_tensor, padded, degree, name)
     if not ratio and dim % tensor.ndim == 0:
         return stacked[:size].detach()
     slices = stacked.view(degree, *padded.shape).unbind()
@@ -145,5 +154,5 @@ def _scatter(group: Group, dim: int, ratio: Ratio, tensor: Tensor) -> Tensor:
         return _cut(group, dim, ratio, _sum(group, tensor))
     size = tensor.shape[dim]
     terms = _padded(tensor.movedim(dim, 0), 0, -(-size // degree) * degree)
-    own = _OPS.wait_tensor(_OPS.reduce_scatter_tensor(terms, "sum", degree, name))
+    own = _call(_OPS.reduce_scatter_tensor, terms, "sum", degree, name)
     return own[: chunk(size, degree, rank)[1]].movedim(0, dim).detach()
