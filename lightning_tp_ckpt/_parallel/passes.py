@@ -10,7 +10,7 @@ import abc
 import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -75,8 +75,8 @@ class Compared(abc.ABC):
     def facts(self) -> Facts:
         """Returns them as they are now. Every pass calls this twice."""
 
-    def adopt(self, common: Collection[str]) -> None:  # noqa: B027
-        """Acts on the facts that all ranks have."""
+    def adopt(self, uneven: Sequence[str]) -> None:  # noqa: B027
+        """Acts on the facts. The `uneven` ones, which all ranks are given, are those that some rank lacks."""
 
     def latest_change(self) -> str | None:
         """Describes the facts if they have changed since the last look."""
@@ -104,9 +104,9 @@ class Compared(abc.ABC):
     def settle(self, group: str, facts: Facts, everyone: Iterable[list[str]]) -> None:
         """Adopts this rank's `facts`, given each rank's in words."""
         first, *others = map(Counter, everyone)
-        common = {fact for fact, count in first.items() if all(other[fact] == count for other in others)}
-        self.adopt(common)
-        self.are_equal = all(other == first for other in others)
+        uneven = sorted({fact for other in others for fact in (first - other) + (other - first)})
+        self.adopt(uneven)
+        self.are_equal = not uneven
         self._seen, self._adopted, self._lone_changes = facts, facts, _lone_changes[group]
         _compared[group].add(self)
 

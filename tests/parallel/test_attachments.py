@@ -150,7 +150,7 @@ def test_a_block_gathers_for_a_hook_between_its_layers():
     run(2, main)
 
 
-def test_a_hook_that_only_one_rank_has_sees_its_part_and_nothing_hangs():
+def test_a_hook_that_only_one_rank_has_sees_whole_values_and_nothing_hangs():
     def main(rank):
         model, widths = Net(), []
         if rank == 0:
@@ -158,7 +158,7 @@ def test_a_hook_that_only_one_rank_has_sees_its_part_and_nothing_hangs():
         apply_tp_plan(model, world_mesh(), PLAN)(tokens()[0]).sum().backward()
         return widths
 
-    assert run(2, main) == [[4], []]
+    assert run(2, main) == [[8], []]
 
 
 def test_a_parameter_with_operators_of_its_own_is_refused_by_name():

@@ -152,7 +152,7 @@ TORCH = {
     "text of torch.distributed.fsdp._fully_shard._fsdp_param_group": "_reduce_dtype",
     "text of torch.distributed.fsdp._fully_shard._fsdp_state": """
         _mp_policy _post_forward_hook_handle _pre_forward_hook_handle _state_ctx _training_state""",
-    "text of torch.nn.modules.module": "_extra_state _global_ _forward_ _global_forward_",
+    "text of torch.nn.modules.module": "_extra_state _global _forward_ _global_forward_",
     "text of torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
     "text of torch.nn.parameter": "_is_param",
     "text of torch.storage": "_internal",

@@ -9,9 +9,11 @@ import torch.distributed as dist
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, weights, world_mesh
 from support.models.tiny import tiny_model
+from support.models.twins import results
 from support.ranks import alone, failure, run
 from torch import nn
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_tp_ckpt import apply_tp_plan
 
@@ -69,13 +71,11 @@ def test_hooks_that_a_step_registers_and_removes(options):
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
-def test_a_block_gathers_only_while_all_ranks_have_a_hook_in_it_also_in_a_copy():
+def test_a_block_gathers_only_while_some_rank_has_a_hook_in_it_also_in_a_copy():
     def main(rank):
         (model := apply_tp_plan(Steered(), world_mesh(), "auto"))(ids := tokens()[0])
         for own in (model, copy.deepcopy(model)):
             (first, second), seen = own.blocks, []
-            if rank == 0:
-                second.up.register_forward_hook(lambda *_: None)
             handle = second.up.register_forward_hook(lambda _, args, y, seen=seen: seen.append(y.size(-1)))
             with second.act.register_forward_hook(lambda *_: None):
                 own(ids)
@@ -85,8 +85,10 @@ def test_a_block_gathers_only_while_all_ranks_have_a_hook_in_it_also_in_a_copy()
             if rank == 0:
                 handle.remove()
             assert_same(own(ids).detach(), Steered()(ids).detach(), 1e-5)
-            assert seen == [8, 8] + [4] * rank
+            assert seen == [8] * (2 + rank) and (first.width, second.width) == (4, 8)
             handle.remove()
+            own(ids)
+            assert second.width == 4
 
     run(2, main)
 
@@ -184,4 +186,74 @@ def test_transformers_records_all_heads_in_a_model_that_the_user_compiles_and_ga
         assert gathers == dist.is_initialized()  # the pooler's
         return found
 
-    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+    assert_same(run(2, main, deadline=400), [alone(main, deadline=400)] * 2, 1e-4)
+
+
+def note_everything(model, seen):
+    """Hooks every module inside the first block, as code does that looks for exploding gradients."""
+    for name, module in list(model.model.layers[0].named_modules())[1:]:
+        if not list(module.children()):
+            module.register_forward_hook(lambda _, args, y, name=name: seen.update({name: y.detach().clone()}))
+        if isinstance(module, nn.Linear):
+            module.register_full_backward_hook(lambda _, into, y, name=name: seen.update({f"{name} grad": y[0] * 1}))
+
+
+@pytest.mark.parametrize("options", [OPTIONS[0], pytest.param({"activation_checkpointing": True}, id="recomputed")])
+def test_forward_and_backward_hooks_of_one_rank_see_whole_values_and_leave_the_gradients_right(options):
+    def main(rank=0):
+        fabric, seen = fabrics.launch(tp_plan="auto", **options), {}
+        model = fabric.setup(tiny_model("qwen3").train())
+        for step in range(2):
+            if step == 1 and rank == 0:
+                note_everything(model, seen)
+            fabric.backward(model(ids := tokens()[0], labels=ids).loss)
+        return fabrics.whole([p.grad for p in model.parameters()]), seen
+
+    (first, second), truth = run(2, main, timeout=20), alone(main)
+    assert len(truth[1]) > 15
+    assert_same([first, second[0]], [truth, truth[0]], 1e-4)
+
+
+def test_a_backward_hook_of_one_rank_where_the_block_cannot_gather():
+    class Gated(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            return x + self.down(self.gate(x) * self.up(x))
+
+    def main(rank=0):
+        model = Net()
+        model.blocks = nn.ModuleList([Gated(), Gated()])
+        if rank == 0:
+            model.blocks[1].up.register_full_backward_hook(lambda *_: None)
+        plan = PLAN | {"blocks.*.gate": "colwise"}
+        fit(model, {"tp_plan": plan, "sequence_parallel": True, "check_plan": False}, max_steps=2)
+        return weights(model)
+
+    assert_same(run(2, main, timeout=20), [alone(main)] * 2, 1e-4)
+
+
+def test_a_backward_hook_of_one_rank_on_one_of_two_blocks_that_take_the_same_input():
+    def main(rank=0):
+        model = tiny_model("phi").train()
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+        if rank == 0:
+            model.model.layers[1].mlp.register_full_backward_hook(lambda *_: None)
+        return results(model, lambda model: model(tokens()[0]).logits)
+
+    assert_same(run(2, main, timeout=20), [alone(main)] * 2, 1e-4)
+
+
+def test_a_hook_for_all_modules_sees_whole_values_but_torchs_own_counters_see_this_ranks_work():
+    def main(_):
+        model, widths = apply_tp_plan(Steered(), world_mesh(), PLAN), []
+        with nn.modules.module.register_module_forward_hook(lambda _, args, output: widths.append(output.shape[-1])):
+            model(tokens()[0])
+        with FlopCounterMode(display=False):
+            model(tokens()[0])
+        return min(widths), model.blocks[0].width
+
+    assert run(2, main) == [(WIDTH, WIDTH // 2)] * 2

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, world_mesh
-from support.ranks import DIED, failure, run
+from support.ranks import DIED, alone, failure, run
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_tp_ckpt import apply_tp_plan
@@ -125,11 +125,18 @@ def test_a_hook_that_reads_attention_weights():
             super().__init__()
             sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 4, "num_hidden_layers": 2}
             self.llama = LlamaForCausalLM(LlamaConfig(vocab_size=24, attn_implementation="eager", **sizes))
+            self.seen = []
 
         def training_step(self, batch, _):
             if self.global_rank == 0:
-                self.llama.model.layers[0].self_attn.register_forward_hook(lambda *values: print(values[-1][1].std()))
+                attention = self.llama.model.layers[0].self_attn
+                attention.register_forward_hook(lambda *values: self.seen.append(values[-1][1].detach().clone()))
             return self.llama(batch, labels=batch).loss
 
-    texts = run(2, lambda _: failure(fit, Watching(), {"tp_plan": {"llama": "auto"}}, kind=RuntimeError), **PATIENT)
+    def watch(_=None, **options):
+        fit(model := Watching(), {"tp_plan": {"llama": "auto"}} | options, max_steps=1)
+        return model.seen
+
+    assert_same(run(2, watch), [alone(watch), []], 1e-5)
+    texts = run(2, lambda _: failure(watch, check_plan=False, kind=RuntimeError), **PATIENT)
     assert all("such as attention weights" in text and "needs every rank" in text for text in texts)

@@ -71,4 +71,4 @@ class Block:
                 vars(owner)[SWITCHED] = {name, *vars(owner).get(SWITCHED, ())}
         for member in self.members:
             if (style := style_of(member)) is not None:
-                style.gathers = mode is None
+                style.gathers, style.shares_input = mode is None, self.hooked is None

@@ -1,12 +1,12 @@
 """Follows what is put into a block after it was sharded: hooks, which must see whole values, and other modules.
 
-A hook on one of its layers has them gathered for it. For one on any other module in it, the whole block gathers. Both
-take all ranks, so a hook that only some ranks have, as after `wandb.watch` on rank 0, sees this rank's part.
+A hook that all ranks have on one of its layers has them gathered for it. For any other, the whole block gathers on all
+ranks: for a hook on another module in it, for one on all modules at once, and for one that only some ranks have.
 """
 
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -14,7 +14,14 @@ from lightning_tp_ckpt._parallel.adapters import first_answer
 from lightning_tp_ckpt._parallel.choices import FOR_LAYERS
 from lightning_tp_ckpt._parallel.passes import Compared, Facts
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.styles.hooks import TABLES, function_of, hooks_of, show_whole_values
+from lightning_tp_ckpt._parallel.styles.hooks import (
+    GLOBAL_TABLES,
+    TABLES,
+    function_of,
+    global_hooks,
+    hooks_of,
+    show_whole_values,
+)
 
 _HOOK_TABLES = operator.itemgetter(*TABLES)
 
@@ -22,14 +29,18 @@ _HOOK_TABLES = operator.itemgetter(*TABLES)
 class Inventory:
     """Lists the modules inside one, and the user's hooks on them. It looks closely only after a change.
 
+    Without `with_own_hooks`, the root's forward hooks are left out. Its backward hooks are not: they replace its input,
+    which another module may share.
+
     Attributes:
         modules: By name.
         hooks: Each under its module's name, its table and its key there.
+        everywhere: The user's hooks on all modules at once.
         classes: Under each inner module's name, its class, and any `forward` that it has in the place of its class's.
     """
 
     def __init__(self, root: nn.Module, *, with_own_hooks: bool) -> None:
-        self._root, self._first = root, 0 if with_own_hooks else 1
+        self._root, self._own_tables = root, TABLES if with_own_hooks else TABLES[2:]
         self._take()
 
     def facts(self) -> Facts:
@@ -39,22 +50,23 @@ class Inventory:
 
     def _glance(self) -> list[object]:
         members = [vars(module) for module in self.modules.values()]
-        tables = filter(None, itertools.chain(*map(_HOOK_TABLES, members[self._first :])))
+        tables = filter(None, itertools.chain(map(members[0].get, self._own_tables), *map(_HOOK_TABLES, members[1:])))
         children = (own["_modules"].values() for own in members)
-        return [*itertools.chain(*tables, *children), *(own.get("forward") for own in members[1:])]
+        return [*itertools.chain(*tables, *GLOBAL_TABLES, *children), *(own.get("forward") for own in members[1:])]
 
     def _take(self) -> None:
         self.modules = dict(self._root.named_modules())
         self.hooks: Facts = {
             (name, table, key): f"{name} {table} {_source_of(function)}"
-            for name, table, key, function in _hooks_on(list(self.modules.items())[self._first :])
-            if not _is_of_library(function)
+            for name, table, key, function in _hooks_on(self.modules.items())
+            if (name or table in self._own_tables) and not _is_of_library(function)
         }
         self.classes: Facts = {
             name: f"{name} {type(module).__name__} {_source_of(function_of(vars(module).get('forward')))}"
             for name, module in list(self.modules.items())[1:]
         }
-        self._facts, self._taken = self.hooks | self.classes, self._glance()
+        self.everywhere: Facts = {key: f" everywhere {_source_of(hook)}" for key, hook in global_hooks().items()}
+        self._facts, self._taken = self.hooks | self.classes | self.everywhere, self._glance()
 
 
 def library_records_heads() -> bool:
@@ -90,24 +102,26 @@ class BlockContents(Compared):
     """The modules in one block, and the user's hooks on them.
 
     Attributes:
-        between: Names a module between the block's layers on which all ranks have a hook.
+        hooked: Names a module with a hook for which the whole block must gather.
         classes: Describes the modules that all ranks have in it.
     """
 
     def __init__(self, block: Block) -> None:
         super().__init__(block.path)
         self._block, self._inventory = block, Inventory(block.module, with_own_hooks=block.module in block.styles)
-        self.between: str | None = None
+        self.hooked: str | None = None
         self.classes: tuple[str, ...] = ()
 
     def facts(self) -> Facts:
         return self._inventory.facts()
 
-    def adopt(self, common: Collection[str]) -> None:
-        block, inventory, self.between = self._block, self._inventory, None
-        self.classes = tuple(fact for fact in inventory.classes.values() if fact in common)
+    def adopt(self, uneven: Sequence[str]) -> None:
+        block, inventory = self._block, self._inventory
+        self.classes = tuple(fact for fact in inventory.classes.values() if fact not in uneven)
+        causes = [*uneven, *inventory.everywhere.values()]
         for (name, table, key), fact in inventory.hooks.items():
             if (module := inventory.modules[name]) in block.styles:
-                show_whole_values(module, table, key, shows=fact in common)
-            if fact in common and _is_between(block, name, module):
-                self.between = self.between or name
+                show_whole_values(module, table, key, shows=fact not in uneven)
+            if _is_between(block, name, module):
+                causes.append(fact)
+        self.hooked = (causes[0].partition(" ")[0] or "it") if causes else None

@@ -21,7 +21,7 @@ from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import Contents, children, walk
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
-from lightning_tp_ckpt._parallel.styles.hooks import TABLES
+from lightning_tp_ckpt._parallel.styles.hooks import GLOBAL_TABLES, TABLES, home_of
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 _PACKAGE = "lightning_tp_ckpt."
@@ -132,14 +132,13 @@ def _silence(module: nn.Module, silenced: Collection[int], stack: contextlib.Exi
         if (style := style_of(inner)) is not None:  # dropout learns from a layer's first call
             stack.callback(setattr, style, "marker", style.marker)
             style.marker = None
-    for name in TABLES:
-        table = getattr(nn.modules.module, f"_global_{name.lstrip('_')}")
+    for table in GLOBAL_TABLES:
         stack.callback(table.update, table.copy())
         table.clear()
 
 
 def _is_needed(hook: object) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_NEEDED_HOOKS)
+    return home_of(hook).startswith(_NEEDED_HOOKS)
 
 
 class Guard(TorchDispatchMode):

@@ -95,10 +95,10 @@ class Watcher:
         self._follow_library()
 
     def _is_behind_library(self) -> bool:
-        return self.contents.between is None and library_records_heads() == (self.block.hooked is None)
+        return self.contents.hooked is None and library_records_heads() == (self.block.hooked is None)
 
     def _follow_library(self) -> None:
-        self.gather_for(self.contents.between or (hooked_by_library(self.block) if library_records_heads() else None))
+        self.gather_for(self.contents.hooked or (hooked_by_library(self.block) if library_records_heads() else None))
 
     def gather_for(self, hooked: str | None) -> None:
         if hooked != self.block.hooked:
@@ -259,7 +259,7 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
     if watchers:  # now, since a model that is compiled whole never compares them
         Compared.refresh_all([watcher.contents for watcher in watchers], watchers[0].kind.group[0], plan.mesh)
     for watcher in watchers:
-        watcher.gather_for(watcher.contents.between)
+        watcher.gather_for(watcher.contents.hooked)
     for model in models:
         if outputs.finish_joins not in model._forward_hooks.values():
             model.register_forward_hook(outputs.finish_joins)

@@ -15,6 +15,7 @@ from lightning_tp_ckpt._parallel.styles.local_style import style_of
 Hooks = list[tuple[str, int]]  # each as the name of its table, and its key there
 
 TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_TABLES = [getattr(nn.modules.module, f"_global{table}") for table in TABLES]
 _NOT_THE_USERS = ("torch.nn.utils.", "torch.distributed.", "lightning.pytorch.profilers.", "lightning_tp_ckpt.")
 
 
@@ -26,8 +27,19 @@ def hooks_of(module: nn.Module) -> Hooks:
         for table in TABLES
         if own[table]
         for key, hook in own[table].items()
-        if not str(getattr(function_of(hook), "__module__", "")).startswith(_NOT_THE_USERS)
+        if not home_of(function_of(hook)).startswith(_NOT_THE_USERS)
     ]
+
+
+def global_hooks() -> dict[int, object]:
+    """Returns the functions that hook all modules at once, by their keys. torch's own measure this rank's work."""
+    functions = {key: function_of(hook) for table in GLOBAL_TABLES for key, hook in table.items()}
+    return {key: function for key, function in functions.items() if not home_of(function).startswith("torch.")}
+
+
+def home_of(function: object) -> str:
+    """Names the Python module in which a hook was written."""
+    return str(getattr(function, "__module__", ""))
 
 
 def function_of(hook: Any) -> object:

@@ -61,6 +61,8 @@ class LocalStyle(ParallelStyle):
     Attributes:
         gathers: Makes the module take and give whole tensors, and so compute what one device does whatever surrounds
             it. It may be changed between calls.
+        shares_input: Whether layers that take the same tensor make one collective call for it. A backward hook gives
+            its layer another tensor, and only one rank may have that hook.
         is_exact: Whether the style knows all that `forward` does, and heeds `gathers` itself. If not, `gathers` runs
             `forward` on whole weights.
         extras: Each is called with the style and the module after `_before`, to swap in what a wrapper needs.
@@ -71,6 +73,7 @@ class LocalStyle(ParallelStyle):
     """
 
     gathers = is_exact = sequence_parallel = takes_tokens = sums_output = False
+    shares_input = True
     marker: Marker | None = None
 
     def __init__(self, splits: Mapping[str, Split]) -> None:
@@ -121,6 +124,8 @@ class LocalStyle(ParallelStyle):
 
     def _call(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
         is_whole = self.gathers and not self.is_exact
+        if not self.shares_input:
+            args = tuple(value.view_as(value) if isinstance(value, Tensor) else value for value in args)
         if self.sequence_parallel and (is_whole or not self.takes_tokens):
             args, kwargs = tuple(map(_all_tokens, args)), {name: _all_tokens(value) for name, value in kwargs.items()}
         return self.undoing_swaps(self._run_whole if is_whole else self._run, module, args, kwargs)
