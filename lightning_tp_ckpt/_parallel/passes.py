@@ -31,10 +31,11 @@ _compared: "defaultdict[str, weakref.WeakSet[Compared]]" = defaultdict(weakref.W
 _lone_changes = Counter[str]()  # how many passes began after changes that only some ranks had made
 
 
-def begin_pass(group: str, checksum: int = 0) -> bool:
+def begin_pass(group: str, checksum: int = 0, *, training: bool = True) -> bool:
     """Meets the group's other ranks, and tells whether all have the same checksum."""
     changes = _checksum(change for each in list(_compared[group]) if (change := each.latest_change()))
     what = f"a call of a sharded model with{'out' * (not torch.is_grad_enabled())} gradients"
+    what += " in eval mode" * (not training)
     agree, have_changed_alike = meet_routinely(what, group, checksum, changes)
     _lone_changes[group] += not have_changed_alike
     _latest[group] = -1
@@ -47,10 +48,10 @@ def is_in_forward_pass(args: Sequence[object]) -> bool:
     return is_real and torch._C._current_graph_task_id() < 0
 
 
-def enter_block(number: int | None, group: str) -> int:
+def enter_block(number: int | None, group: str, *, training: bool) -> int:
     """Notes a call of a block, whose `number` is `None` the first time. Returns its number."""
     if number is None or number <= _latest.get(group, number):
-        begin_pass(group)
+        begin_pass(group, training=training)
     _latest[group] = number = next(_numbers) if number is None else number
     return number
 

@@ -106,7 +106,7 @@ class _Runner:
         watchers = watchers_in(block)
         if watchers and is_in_forward_pass(args) and not is_below_compiler():
             kind = watchers[0].kind
-            self._number = enter_block(self._number, kind.group[0])
+            self._number = enter_block(self._number, kind.group[0], training=block.training)
             for watcher in (watcher for watcher in watchers if watcher.block.module is not block):
                 watcher.follow_changes()
             if self._arguments is not None:

@@ -27,6 +27,7 @@ from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
+from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 
 Form = tuple[bool, bool, Hashable, int]  # with gradients; in training; the arguments; the number of outputs
@@ -82,7 +83,7 @@ class Watcher:
                 "or in forward mode. Use torch.autograd.grad and a loop, or leave that module out of the plan."
             )
         if is_in_forward_pass(args):
-            self._number = enter_block(self._number, self.kind.group[0])
+            self._number = enter_block(self._number, self.kind.group[0], training=self.block.module.training)
             self.follow_changes()
 
     def follow_changes(self) -> None:
@@ -196,6 +197,8 @@ def _without_gradients(form: Any) -> object:
 def _examine(kind: Kind, block: Block, form: Form, arguments: Any, *, is_traced: bool) -> Finding:
     if not (kind.checks or kind.joins or form[3]):  # without the check, only outputs that may be cut are looked at
         return Finding(Outcome.UNKNOWN)
+    what = f"the first call of {block.path or 'the model'} in this mode, with these flags and these frozen weights"
+    meet_routinely(what, kind.group[0])
     call = None if arguments is None else ModuleCall(block.module, arguments)
     return kind.examine(block, call, with_gradients=form[0] and kind.checks, is_traced=is_traced)
 
