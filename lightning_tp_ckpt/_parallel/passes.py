@@ -89,7 +89,7 @@ class Compared(abc.ABC):
         facts, is_in_step = self.facts(), self._lone_changes == _lone_changes[group] and self in _compared[group]
         if is_in_step and facts == self._adopted:
             return
-        own, what = list(facts.values()), f"a call of {self._path} after a change to its hooks or modules"
+        own, what = list(facts.values()), f"a call of {self._path} after a change to its hooks, modules or settings"
         is_known = is_in_step and self.are_equal and facts == self._seen  # all had made the change when the pass began
         are_equal = is_known or meet_routinely(what, group, _checksum(own))[0]
         self.settle(group, facts, [own] if are_equal else from_all(mesh, own))

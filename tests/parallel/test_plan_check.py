@@ -274,18 +274,24 @@ def test_the_check_leaves_no_trace():
             self.last.data = x.detach()[0, 0] + self.last
             return super().forward(self.norm(x).mul_(2)) + self.seen[-1]
 
-    def outcome(check_plan):
+    def outcome(check_plan, hooks_all=False):
         L.seed_everything(0, verbose=False)
         model, calls = Stack(Busy, functools.partial(Attention, 0.5)), []
         block = model.layers[0].inner
         block.down.register_forward_hook(lambda *_: calls.append("forward"))
         block.register_full_backward_hook(lambda *_: calls.append("backward"))
         block.norm.weight.register_hook(lambda _: calls.append("gradient"))
-        with nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append("any")):
+        with nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append("any")) as everywhere:
+            if not hooks_all:
+                everywhere.remove()
             train(sharded(model, check_plan=check_plan))
-        return weights(model), block.calls, block.seen, list(map(len, calls)), torch.rand(1), random.random()
+        return block.calls, list(map(len, calls)), weights(model), block.seen, torch.rand(1), random.random()
 
-    run(2, lambda _: assert_same(outcome(True), outcome(False)))
+    def main(_):
+        assert_same(outcome(True), outcome(False))
+        assert outcome(True, hooks_all=True)[:2] == outcome(False, hooks_all=True)[:2]  # it gathers, with other masks
+
+    run(2, main)
 
 
 def test_the_check_takes_less_work_than_a_step_and_no_more_memory():

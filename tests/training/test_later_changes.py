@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -120,6 +122,77 @@ def test_a_block_is_checked_again_when_a_module_in_it_is_replaced(options):
         return weights(model)
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+class Switched(Mlp):
+    """Each of its settings switches on a branch that needs all features."""
+
+    flag = False
+
+    def __init__(self, config):
+        super().__init__()
+        self.rate, self.mode, self.function, self.calls, self.config = 0.0, "dense", None, 0, config
+
+    def forward(self, x):
+        hidden = self.up(x)
+        self.width, self.calls = hidden.shape[-1], self.calls + 1
+        if self.flag or self.rate or self.mode == "ramp" or self.function or self.config.ramps:
+            hidden = ramp(hidden)
+        return x + self.down(self.act(hidden))
+
+
+class Switching(Net):
+    """Sets one attribute of its second block for the first of the two passes of one step."""
+
+    def __init__(self, name, value):
+        super().__init__()
+        self.change, config = (name, value), types.SimpleNamespace(ramps=False)
+        self.blocks = nn.ModuleList([Switched(config), Switched(config)])
+
+    def training_step(self, batch, number):
+        (name, value), block = self.change, self.blocks[1]
+        owner = block.config if name == "ramps" else block
+        with mock.patch.object(owner, name, value) if number == 2 else contextlib.nullcontext():
+            loss = self.loss(batch)
+        return loss + self.loss(batch.flip(1))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_block_is_checked_again_when_a_setting_switches_a_branch_on(options):
+    changes = [("flag", True), ("rate", 0.1), ("mode", "ramp"), ("function", ramp), ("ramps", True)]
+
+    def main(_=None):
+        models = [Switching(*change) for change in changes[: 1 if "compile" in options else None]]
+        for model in models:
+            fit(model, {"tp_plan": "auto"} | options, max_steps=4)
+            assert [block.width for block in model.blocks] == [4 if dist.is_initialized() else 8] * 2
+        if dist.is_initialized() and not options:
+            text = failure(fit, Switching(*changes[0]), {"tp_plan": PLAN}, max_steps=3, kind=Exception)
+            assert "tp_plan is wrong for blocks.1" in text, text
+        return list(map(weights, models))
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+def test_counters_and_one_ranks_own_settings_cause_no_more_checks_and_no_gathering():
+    class Counting(Switched):
+        def forward(self, x):
+            runs.append(None)
+            self.config.seen += dist.get_rank() == 0  # a change in the middle of a pass, for the next block
+            return super().forward(x)
+
+    def main(rank):
+        model, config = Net(), types.SimpleNamespace(ramps=False, seen=0)
+        model.blocks = nn.ModuleList([Counting(config), Counting(config)])
+        apply_tp_plan(model, world_mesh(), PLAN)
+        for step in range(5):
+            runs.clear()
+            vars(model.blocks[0]).update(note=f"step {step}", decay=0.9**step, verbose=rank == 0 and step > 2)
+            model(tokens()[0]).sum().backward()
+        return len(runs), model.blocks[0].width
+
+    runs = []
+    assert run(2, main) == [(2, 4)] * 2
 
 
 def test_without_the_check_a_later_hook_may_complete_the_plan():

@@ -38,7 +38,7 @@ def watch_first_block(module):
 
 def hook_in_a_pass(module):
     first, second = module.blocks
-    first.forward = lambda x: second.up.register_forward_hook(print) and type(first).forward(first, x)
+    first.register_forward_hook(lambda *values: second.up.register_forward_hook(print) and values[-1])
 
 
 def freeze_start(module):
@@ -50,7 +50,7 @@ CASES = {
     "inside a step": ({}, "on_after_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
     "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
     "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under fsdp_size needs every rank"),
-    "a hook in a pass": ({}, "on_train_batch_end", hook_in_a_pass, "blocks.1 after a change to its hooks or modules"),
+    "a hook in a pass": ({}, "on_train_batch_end", hook_in_a_pass, "blocks.1 after a change to its hooks, modules"),
     "eval mode": ({}, "on_train_batch_end", lambda m: m.eval(), "in eval mode needs every rank"),
     "a new form of call": ({}, "on_train_batch_end", freeze_start, "the first call of blocks.0 in this mode, with"),
     "cut tokens": ({"sequence_parallel": True}, "on_train_start", watch_first_block, "std of an activation that seq"),

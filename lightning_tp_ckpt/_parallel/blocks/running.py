@@ -193,7 +193,7 @@ def _recomputed(
     tensors = {id(tensor): tensor for tensor in tensors_of((args, kwargs))}
     places = {key: _Place(number) for number, key in enumerate(tensors)}
     moment, then = Moment(block), copied((args, kwargs), places)
-    first, hooked = [(args, kwargs)], [watcher.block.hooked for watcher in watchers]
+    first, states = [(args, kwargs)], [watcher.state() for watcher in watchers]
 
     def run(*given: Tensor) -> Any:
         if first:
@@ -201,9 +201,9 @@ def _recomputed(
             return forward(*own_args, **own_kwargs)
         own_args, own_kwargs = copied(then, {id(place): given[place.number] for place in all_places})
         with moment.revisited(), contextlib.ExitStack() as undo:
-            for watcher, name in zip(watchers, hooked, strict=True):
-                undo.callback(watcher.gather_for, watcher.block.hooked)
-                watcher.gather_for(name)
+            for watcher, state in zip(watchers, states, strict=True):
+                undo.callback(watcher.run_as, watcher.state())
+                watcher.run_as(state)
             return forward(*own_args, **own_kwargs)
 
     all_places = list(places.values())

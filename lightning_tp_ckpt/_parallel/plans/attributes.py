@@ -1,6 +1,9 @@
-"""A block's attributes during the check. It may leave results in them, such as an auxiliary loss or a statistic."""
+"""A block's attributes: settings that choose which code runs, and results that it keeps, such as an auxiliary loss."""
 
-from collections.abc import Iterator, Sequence
+import enum
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +12,65 @@ from torch import Tensor, nn
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_modules, unwrapped
+from lightning_tp_ckpt._parallel.passes import Facts
 from lightning_tp_ckpt._parallel.plans.block import Block
+from lightning_tp_ckpt._parallel.plans.sandbox import has_state
+
+_SIMPLE = (int, float, str, enum.Enum)
+_POSITION = re.compile(r"layer|idx|index|depth|(^|_)id$")
+
+
+class Settings:
+    """Describes what the attributes of some objects may switch on. It looks closely only after a change.
+
+    Of a number it tells only whether that is zero, and of a text that is no identifier only whether it is empty. So
+    counters, schedules and messages give few different descriptions.
+
+    Attributes:
+        held: Where the objects hold others that have settings, such as a config: a path, and an attribute's name.
+    """
+
+    def __init__(self) -> None:
+        self._take({})
+
+    def facts(self, owners: Mapping[str, object]) -> Facts:
+        """Takes the objects by path."""
+        tables = dict(zip(owners, map(vars, owners.values()), strict=True))
+        if list(tables) != self._paths or self._glance(tables) != self._taken:
+            self._take(tables)
+        return self._facts
+
+    def _glance(self, tables: dict[str, dict[str, object]]) -> list[object]:
+        """The types come first, so that a comparison reaches the values only if they are still simple."""
+        values = itertools.chain.from_iterable(map(dict.values, tables.values()))
+        return [*map(type, values), *[tables[path].get(name) for path, name in self._simple]]
+
+    def _take(self, tables: dict[str, dict[str, object]]) -> None:
+        found = {
+            (path, name): value
+            for path, table in tables.items()
+            for name, value in table.copy().items()  # another thread may write to it
+            if not (name in MODULE_FIELDS or name.startswith("_tp_ckpt") or is_position(name, value))
+        }
+        self._simple = [place for place, value in found.items() if isinstance(value, _SIMPLE)]
+        self.held = [place for place, value in found.items() if has_state(value)]
+        self._facts: Facts = {place: f"={place} {_word(value)}" for place, value in found.items()}
+        self._paths, self._taken = list(tables), self._glance(tables)
+
+
+def is_position(name: str, value: object) -> bool:
+    """Whether an attribute only says which block of a kind this is."""
+    return type(value) is int and _POSITION.search(name) is not None
+
+
+def is_setting(fact: str) -> bool:
+    return fact.startswith("=")
+
+
+def _word(value: object) -> object:
+    if isinstance(value, enum.Enum) or (isinstance(value, str) and value.isidentifier()):
+        return value
+    return bool(value) if isinstance(value, _SIMPLE) else value is not None
 
 
 class KeptValues:

@@ -1,4 +1,4 @@
-"""Follows what is put into a block after it was sharded: hooks, which must see whole values, and other modules.
+"""Follows what is put into a block after it was sharded: hooks, which must see whole values, modules and settings.
 
 A hook that all ranks have on one of its layers has them gathered for it. For any other, the whole block gathers on all
 ranks: for a hook on another module in it, for one on all modules at once, and for one that only some ranks have.
@@ -13,7 +13,9 @@ from torch import nn
 from lightning_tp_ckpt._parallel.adapters import first_answer
 from lightning_tp_ckpt._parallel.choices import FOR_LAYERS
 from lightning_tp_ckpt._parallel.passes import Compared, Facts
+from lightning_tp_ckpt._parallel.plans.attributes import Settings, is_setting
 from lightning_tp_ckpt._parallel.plans.block import Block
+from lightning_tp_ckpt._parallel.plans.kinds import Variant
 from lightning_tp_ckpt._parallel.styles.hooks import (
     GLOBAL_TABLES,
     TABLES,
@@ -99,26 +101,44 @@ def _is_between(block: Block, name: str, module: nn.Module) -> bool:
 
 
 class BlockContents(Compared):
-    """The modules in one block, and the user's hooks on them.
+    """The modules in one block, their settings, and the user's hooks on them.
+
+    Other objects that they hold, such as a config, are read only when a pass begins. Blocks share those, and one
+    rank's block may write to one, which the next block would take for a change on one rank alone.
 
     Attributes:
         hooked: Names a module with a hook for which the whole block must gather.
-        classes: Describes the modules that all ranks have in it.
+        variant: Describes the modules that all ranks have in it, and then the settings that all have.
     """
 
     def __init__(self, block: Block) -> None:
         super().__init__(block.path)
         self._block, self._inventory = block, Inventory(block.module, with_own_hooks=block.module in block.styles)
         self.hooked: str | None = None
-        self.classes: tuple[str, ...] = ()
+        self.variant: Variant = (), ()
+        self._own, self._held = Settings(), Settings()
+        self._held_facts: Facts | None = None
+        self._sources: tuple[Facts, ...] = ()
 
     def facts(self) -> Facts:
-        return self._inventory.facts()
+        listed, modules = self._inventory.facts(), self._inventory.modules
+        own = self._own.facts(modules)
+        if self._held_facts is None:
+            held = {f"{path}.{name}": vars(modules[path])[name] for path, name in self._own.held}
+            self._held_facts = self._held.facts(held)
+        if (sources := (listed, own, self._held_facts)) != self._sources:
+            self._sources, self._facts = sources, listed | own | self._held_facts
+        return self._facts
+
+    def latest_change(self) -> str | None:
+        self._held_facts = None
+        return super().latest_change()
 
     def adopt(self, uneven: Sequence[str]) -> None:
         block, inventory = self._block, self._inventory
-        self.classes = tuple(fact for fact in inventory.classes.values() if fact not in uneven)
-        causes = [*uneven, *inventory.everywhere.values()]
+        classes, settings = inventory.classes.values(), filter(is_setting, self._facts.values())
+        self.variant = tuple(f for f in classes if f not in uneven), tuple(sorted(set(settings).difference(uneven)))
+        causes = [*itertools.filterfalse(is_setting, uneven), *inventory.everywhere.values()]
         for (name, table, key), fact in inventory.hooks.items():
             if (module := inventory.modules[name]) in block.styles:
                 show_whole_values(module, table, key, shows=fact not in uneven)

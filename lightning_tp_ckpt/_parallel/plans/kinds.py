@@ -1,10 +1,10 @@
 """Decides what becomes of a kind of block: it is cut, it gathers, or the plan is refused."""
 
+import copy
 import enum
 import functools
 import inspect
 import itertools
-import re
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in, named_parameters, pattern_of, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS
 from lightning_tp_ckpt._parallel.plans import remedies
+from lightning_tp_ckpt._parallel.plans.attributes import is_position
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, calls_around, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome, compare, compare_inputs
@@ -27,9 +28,10 @@ from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT
 from lightning_tp_ckpt._parallel.styles.collectives import group_of
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
-_POSITION = re.compile(r"layer|idx|index|depth|(^|_)id$")  # attributes that only say which block of a kind this is
 _CLOSED = (GATHERED_COLUMNS, SPLIT_ROWS, "embedding_rowwise", "embedding_colwise")
 _NUMBERS = itertools.count()
+
+Variant = tuple[tuple[str, ...], tuple[str, ...]]  # a block's modules and its settings, in words
 
 KINDS = weakref.WeakValueDictionary[str, "Kind"]()  # by name
 
@@ -47,7 +49,7 @@ def likeness(block: Block) -> tuple[object, ...]:
 
     def settings(module: nn.Module) -> Hashable:
         own = vars(module).items()
-        return tuple((name, _setting(v)) for name, v in own if not (type(v) is int and _POSITION.search(name)))
+        return tuple((name, _setting(v)) for name, v in own if not is_position(name, v))
 
     def shapes(module: nn.Module) -> Hashable:
         return tuple(
@@ -96,7 +98,7 @@ class Kind:
         joins: Those of all kinds in the model.
         is_called: Whether a block's own module has been called, and not only its layers.
         can_gather: Whether `Block.switch` alone makes one of the blocks compute as on one device.
-        relatives: The kinds between which blocks have moved when their modules were replaced, by those modules.
+        relatives: The kinds between which blocks have moved when their modules or settings changed.
     """
 
     def __init__(self, first: Block, mesh: DeviceMesh, joins: dict[Join, None], *, checks: bool) -> None:
@@ -104,12 +106,16 @@ class Kind:
         self.reason = first.reason
         # What "auto" has proposed gathers until it has passed, so a block that is never checked is right.
         self.mode = None if self.reason or (first.is_proposed and checks) else 0
-        self.blocks = weakref.WeakKeyDictionary[Block, None]()
-        self.verdicts: dict[Hashable, Verdict] = {}
         self.is_called = self._has_passed = self._has_warned = self._has_named_hook = False
         self.can_gather = first.is_proposed and not checks
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
-        self.relatives: dict[Hashable, Kind] = {}
+        self.relatives: dict[Variant, Kind] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        self.blocks = weakref.WeakKeyDictionary[Block, None]()
+        self.verdicts: dict[Hashable, Verdict] = {}
+        self._passed_within = set(self._passed_within)
         self.name = f"kind {next(_NUMBERS)}"
         KINDS[self.name] = self
 
@@ -123,13 +129,17 @@ class Kind:
             self._has_named_hook = True
             log.info(remedies.gathering_line(block, f"{block.hooked} has a hook, which must see whole values"))
 
-    def move(self, block: Block, old: Hashable, new: Hashable) -> "Kind":
-        """Gives a block whose modules were `old` to the kind of those that have the `new` ones, and returns that."""
+    def move(self, block: Block, old: Variant, new: Variant) -> "Kind":
+        """Gives a block that was `old` to the kind of those that are `new`, and returns that.
+
+        If only settings differ, that kind goes on as this one does, but checks each form of call again.
+        """
         self.blocks.pop(block, None)
         self.relatives.setdefault(old, self)
         if new not in self.relatives:
-            self.relatives[new] = Kind(block, self.mesh, self.joins, checks=self.checks)
-            self.relatives[new].relatives = self.relatives
+            kind = copy.copy(self) if old[0] == new[0] else Kind(block, self.mesh, self.joins, checks=self.checks)
+            kind._begin()
+            self.relatives[new], kind.relatives = kind, self.relatives
         self.relatives[new].add(block)
         return self.relatives[new]
 
@@ -279,7 +289,8 @@ class Kind:
         """Names the parameters that any block of the kind trains. "auto" must also be right for what may be thawed."""
         return {
             unwrapped(name)
-            for other in self.blocks
+            for kind in (self, *self.relatives.values())
+            for other in kind.blocks
             for name, parameter in named_parameters(other.module).items()
             if parameter.requires_grad or (block.is_proposed and parameter.ndim < 2)
         }

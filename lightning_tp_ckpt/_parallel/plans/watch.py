@@ -87,12 +87,12 @@ class Watcher:
             self.follow_changes()
 
     def follow_changes(self) -> None:
-        """Sets the block up for the hooks and modules that it has now. All ranks call it before the block runs."""
+        """Sets the block up for its present hooks, modules and settings. All ranks call it before the block runs."""
         if self.kind.checks:  # else the user's hooks may complete the plan
-            classes = self.contents.classes
+            variant = self.contents.variant
             self.contents.refresh(self.kind.group[0], self.kind.mesh)
-            if self.contents.classes != classes:
-                self.kind = self.kind.move(self.block, classes, self.contents.classes)
+            if self.contents.variant != variant:
+                self.kind = self.kind.move(self.block, variant, self.contents.variant)
         self._follow_library()
 
     def _is_behind_library(self) -> bool:
@@ -102,8 +102,16 @@ class Watcher:
         self.gather_for(self.contents.hooked or (hooked_by_library(self.block) if library_records_heads() else None))
 
     def gather_for(self, hooked: str | None) -> None:
-        if hooked != self.block.hooked:
-            self.block.hooked = hooked
+        self.run_as((self.kind, hooked))
+
+    def state(self) -> tuple[Kind, str | None]:
+        """Returns what decides how the block runs, for `run_as`."""
+        return self.kind, self.block.hooked
+
+    def run_as(self, state: tuple[Kind, str | None]) -> None:
+        if state != self.state():
+            self.kind.blocks.pop(self.block, None)
+            self.kind, self.block.hooked = state
             self.kind.add(self.block)
 
     def _before_layer(self, layer: nn.Module, args: Arguments) -> None:
