@@ -2,14 +2,14 @@
 
 Assigning to an ordinary tensor's `data`, `_make_subclass` and `to_dlpack` take the address of a tensor's memory, which
 a deferred one does not have yet. `swap_tensors` refuses a tensor that a scope tracks. Each is replaced while any load
-is open.
+is open. A sharded model's tensors have no such address either, so `data` and `to_dlpack` then stay replaced.
 """
 
 import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, cast
 
@@ -18,17 +18,26 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._deferred.tensor import DATA, DeferredTensor, real, torch_swap_tensors
+from lightning_tp_ckpt._sharding.activations import PartialActivation
 
 DATA_WAS_USED = "_tp_ckpt_data_was_used"
 
 _torch_to_dlpack = torch.to_dlpack
-_lock, _undo = threading.Lock(), contextlib.ExitStack()
-_open_loads, _keeps_data = 0, False
+_lock, _open_loads = threading.Lock(), 0
+_undo: list[tuple[str, Callable[[], None]]] = []
+_kept: set[str] = set()  # the names that stay replaced
 _NAMES_OF = vars(ModuleType)["__dict__"].__get__  # `vars(module)` would make a lazy module import itself
 
 
+def _with_memory(tensor: Tensor) -> Tensor:
+    """Returns the whole values of a tensor that only stands for them, and any other tensor as it is."""
+    if isinstance(tensor, DTensor):
+        return cast(DTensor, tensor.detach()).full_tensor()
+    return tensor.plain_values() if isinstance(tensor, PartialActivation) else real(tensor)
+
+
 def _to_dlpack(data: Tensor, **options: Any) -> Any:
-    return _torch_to_dlpack(real(data), **options)
+    return _torch_to_dlpack(_with_memory(data), **options)
 
 
 def _swap_tensors(t1: Tensor, t2: Tensor) -> None:
@@ -64,13 +73,17 @@ def _get_data(tensor: Tensor) -> Tensor:
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     note_use_of_data(tensor)
-    if isinstance(value, DTensor) and not isinstance(tensor, DTensor | DeferredTensor):
-        value = cast(DTensor, value.detach()).full_tensor()
-    # A deferred tensor gets here only from its own `rebind`, by way of a `TorchFunctionMode`.
-    DATA.__set__(tensor, value if isinstance(tensor, DeferredTensor) else real(value))
+    if not isinstance(tensor, DeferredTensor):  # one gets here only from its own `rebind`, by a `TorchFunctionMode`
+        value = real(value) if isinstance(tensor, DTensor) else _with_memory(value)
+    if not isinstance(tensor, PartialActivation):
+        DATA.__set__(tensor, value)
+    elif (value.shape, value.dtype, value.device) == (tensor.shape, tensor.dtype, tensor.device):
+        tensor.take_values(value.detach())
+    else:
+        raise RuntimeError(f"{tensor.description} can only be given `data` of its own shape, dtype and device")
 
 
-_DATA = property(_get_data, _set_data)
+_ATTRIBUTES = {"data": property(_get_data, _set_data), "_make_subclass": staticmethod(_make_subclass)}
 _FUNCTIONS = {"to_dlpack": (_torch_to_dlpack, _to_dlpack), "swap_tensors": (torch_swap_tensors, _swap_tensors)}
 
 
@@ -81,24 +94,25 @@ def _importers(name: str, references: int, module_count: int) -> list[dict[str, 
     return [names for names in modules if name in names]
 
 
-def _install() -> None:
-    """Replaces the attributes of `Tensor`, and the functions in torch and wherever they were imported by name."""
-    for name, value in (("data", _DATA), ("_make_subclass", staticmethod(_make_subclass))):
-        setattr(Tensor, name, value)
-    _undo.callback(delattr, Tensor, "_make_subclass")
-    _undo.callback(lambda: None if _keeps_data else delattr(Tensor, "data"))
-    for name, (original, ours) in _FUNCTIONS.items():
-        for names in _importers(name, sys.getrefcount(original), len(sys.modules)):
-            if names.get(name) is original:
-                names[name] = ours
-                _undo.callback(names.__setitem__, name, original)
+def _install(*names: str) -> None:
+    """Replaces these attributes of `Tensor`, or these functions in torch and wherever they were imported by name."""
+    for name in (name for name in names if name not in _kept):
+        if name in _ATTRIBUTES:
+            setattr(Tensor, name, _ATTRIBUTES[name])
+            _undo.append((name, functools.partial(delattr, Tensor, name)))
+            continue
+        original, ours = _FUNCTIONS[name]
+        for table in _importers(name, sys.getrefcount(original), len(sys.modules)):
+            if table.get(name) is original:
+                table[name] = ours
+                _undo.append((name, functools.partial(table.__setitem__, name, original)))
 
 
-def intercept_data_for_good() -> None:
-    """Keeps the replacement of `Tensor.data`, for the sake of DTensors, which have no memory of their own either."""
-    global _keeps_data
+def intercept_for_good() -> None:
+    """Replaces `Tensor.data` and `to_dlpack` for the rest of the process, for the sake of a sharded model."""
     with _lock:
-        Tensor.data, _keeps_data = _DATA, True  # type: ignore[assignment]
+        _install("data", "to_dlpack")
+        _kept.update(("data", "to_dlpack"))
 
 
 @contextlib.contextmanager
@@ -107,12 +121,14 @@ def intercepting() -> Iterator[None]:
     global _open_loads
     with _lock:
         if not _open_loads:
-            _install()
+            _install(*_ATTRIBUTES, *_FUNCTIONS)
         _open_loads += 1
     try:
         yield
     finally:
         with _lock:
             _open_loads -= 1
-            if not _open_loads:
-                _undo.close()
+            while _undo and not _open_loads:
+                name, put_back = _undo.pop()
+                if name not in _kept:
+                    put_back()

@@ -16,6 +16,7 @@ from lightning_tp_ckpt._parallel.plans.calls import called_modules
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._parallel.styles.collectives import Group
 from lightning_tp_ckpt._parallel.whole.meeting import meet
+from lightning_tp_ckpt._sharding.activations import PartialActivation
 
 
 class Join(NamedTuple):
@@ -39,9 +40,14 @@ class Join(NamedTuple):
         return self.how == "cat" and tensor.ndim == self.ndim and tensor.shape[self.dim] * parts == self.size
 
 
-class Unjoined(Tensor):
+def _on_values(name: str) -> Any:
+    return lambda tensor, *args, **kwargs: getattr(tensor.fetch(), name)(*args, **kwargs)
+
+
+class Unjoined(PartialActivation):
     """Acts as the whole tensor, which it fetches from the other ranks when its values are first needed."""
 
+    description = "an output that each head has (such as attention weights)"
     is_in_use = False  # in this process
     own: Tensor
     join: Join
@@ -53,16 +59,22 @@ class Unjoined(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> object:
+        cls.refuse_new_shape(func, args)
         args, kwargs = mapped((args, kwargs or {}), lambda tensor: tensor.fetch() if type(tensor) is cls else tensor)
         return func(*args, **kwargs)
 
     # These reach for the memory without an operator.
 
-    def tolist(self) -> Any:
-        return self.clone().tolist()
+    def plain_values(self) -> Tensor:
+        return self.fetch()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.clone().numpy(force=force)
+    def take_values(self, values: Tensor) -> None:
+        self.fetch = lambda: values
+        vars(self).pop("own", None)
+
+    tolist, numpy, data_ptr, untyped_storage, apply_, __dlpack__ = map(
+        _on_values, ("tolist", "numpy", "data_ptr", "untyped_storage", "apply_", "__dlpack__")
+    )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
@@ -85,7 +97,7 @@ class _JoinLater(torch.autograd.Function):
 
         @functools.cache
         def fetch() -> Tensor:
-            meet("reading an output that each head has (such as attention weights)", [group[0]])
+            meet(f"reading {Unjoined.description}", [group[0]])
             return join.whole(values, group).contiguous()
 
         result.fetch = fetch

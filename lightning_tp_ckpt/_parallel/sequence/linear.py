@@ -47,8 +47,8 @@ class _Gathered:
 _gathered: dict[int, _Gathered] = {}
 
 
-def _state_of(shard: Tensor, dtype: torch.dtype) -> object:
-    return version_of(shard), needs_grad(shard), dtype, torch._C._current_graph_task_id()
+def _state_of(shard: Any, dtype: torch.dtype) -> object:
+    return shard.values_, version_of(shard), needs_grad(shard), dtype, torch._C._current_graph_task_id()
 
 
 class _Product(torch.autograd.Function):

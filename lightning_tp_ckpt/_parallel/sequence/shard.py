@@ -22,13 +22,14 @@ from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._parallel.styles.collectives import Group, paired
 from lightning_tp_ckpt._parallel.whole.calls import is_in_place
 from lightning_tp_ckpt._parallel.whole.meeting import meet
+from lightning_tp_ckpt._sharding.activations import PartialActivation
 from lightning_tp_ckpt._sharding.layout import chunk
 
 aten = torch.ops.aten
 _SAME_TOKENS = (aten.detach.default, aten.alias.default, aten.view.default, aten._unsafe_view.default)
 _PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
-_NEED_MEMORY = ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__")
+_NEED_MEMORY = ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_")
 
 RULES: dict[str, Callable[..., Any]] = {}  # by a function's name, how it runs on this rank's tokens
 
@@ -43,7 +44,8 @@ class _Values:
     whole: Tensor | None = None  # it is kept once it may be edited, and then holds the values
 
 
-class TokenShard(Tensor):
+class TokenShard(PartialActivation):
+    description = "an activation that sequence_parallel has cut"
     values_: _Values
 
     @staticmethod
@@ -97,6 +99,7 @@ class TokenShard(Tensor):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        cls.refuse_new_shape(func, args)
         if (result := _without_gathering(func, args, kwargs)) is not NotImplemented:
             return result
         aliased = [place for place in func._schema.arguments if place.alias_info is not None]
@@ -130,9 +133,16 @@ class TokenShard(Tensor):
             _expect_plain_gradients(self, None)
         return self._gathered("data_ptr", keep=True).data_ptr()
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        _meet(self, "deepcopy")
+    def plain_values(self) -> Tensor:
+        _meet(self, "a copy")
         return whole(self).detach()
+
+    def take_values(self, values: Tensor) -> None:
+        group = self.values_.group
+        self.values_ = _Values(own_rows(values, group).clone(), group, self.values_.is_compiled)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.plain_values()
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so that one rank alone can print."""
@@ -141,7 +151,7 @@ class TokenShard(Tensor):
 
 def _meet(shard: TokenShard, action: str) -> None:
     """Comes before a gather that the user's code has caused, perhaps on one rank alone."""
-    meet(f"{action} of an activation that sequence_parallel has cut", [shard.values_.group[0]])
+    meet(f"{action} of {shard.description}", [shard.values_.group[0]])
 
 
 def _is_in_compiler() -> bool:

@@ -13,7 +13,7 @@ from torch.utils import _foreach_utils
 
 from lightning_tp_ckpt._base.hooks import wrap_method
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
-from lightning_tp_ckpt._deferred.interception import intercept_data_for_good
+from lightning_tp_ckpt._deferred.interception import intercept_for_good
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing
 from lightning_tp_ckpt._parallel.whole.fsdp_patches import reach_parameters
 from lightning_tp_ckpt._parallel.whole.meeting import watch
@@ -43,7 +43,7 @@ def mark_model(model: nn.Module, *, expects_fsdp: bool = False) -> None:
         expects_fsdp: Whether to mark those too that a later `fully_shard` makes.
     """
     watch()
-    intercept_data_for_good()
+    intercept_for_good()
     for prefix, module in reversed(prefixed_modules(model)):  # so that a tied weight keeps its first name
         if expects_fsdp and module._parameters:
             _prefixes[module] = unwrapped(prefix)

@@ -74,7 +74,8 @@ def _meet(purpose: _Purpose, group: Ranks) -> tuple[bool, bool]:
     group = distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
     if group.size() == 1 or is_traced():
         return True, True
-    with _disable_current_modes():  # selective checkpointing must see the same operators when it recomputes
+    # Selective checkpointing must see the same operators when it recomputes, and gloo takes no tensor of torch.func.
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
         return watch().place(group).meet(purpose)
 
 

@@ -29,8 +29,7 @@ from lightning_tp_ckpt._sharding.draws import own_stream
 _DESCRIBE = (
     *("size", "dim", "ndimension", "numel", "nelement", "len", "stride", "dim_order", "element_size", "result_type"),
     *("get_device", "data_ptr", "storage_offset", "untyped_storage", "storage", "_typed_storage", "record_stream"),
-    *("requires_grad", "retain_grad", "detach", "register_post_accumulate_grad_hook"),
-    *("share_memory", "dir", "setstate"),
+    *("requires_grad", "retain_grad", "detach", "register_post_accumulate_grad_hook", "dir", "setstate"),
 )
 ASK_ABOUT_VALUES = ("is_nonzero", "_is_all_true", "_is_any_true")
 _RANDOM_FILLS = ("normal", "uniform", "kaiming_uniform")

@@ -152,6 +152,13 @@ class WholeTensor(DTensor):
     def grad(self) -> None:
         self._own_grad = None
 
+    def share_memory_(self) -> Any:
+        layout.local(self).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return layout.local(self).is_shared()
+
     def register_hook(self, hook: Callable[[Any], Tensor | None]) -> Any:
         with DisableTorchFunctionSubclass():
             return super().register_hook(whole_hook(self.whole_name, hook))
