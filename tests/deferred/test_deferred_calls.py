@@ -227,6 +227,8 @@ def test_long_chains_and_aliases_in_every_place_that_gets_deferred_tensors():
         state[f"{prefix}weight"] = module.weight.detach().clone()
 
     def main(_):
+        load_checkpoint(path, Net(), preprocess_fn=edit)
+        assert vars(Tensor).keys().isdisjoint(["data", "_make_subclass"]) and to_dlpack is torch._C._to_dlpack
         load_checkpoint(path, model := sharded_net(), preprocess_fn=edit)
         assert_same(weights(model), truth)
         (model := sharded_net()).register_load_state_dict_pre_hook(lambda _, state, *rest: edit(state))
@@ -235,6 +237,6 @@ def test_long_chains_and_aliases_in_every_place_that_gets_deferred_tensors():
         assert_same(weights(model), truth)
         fit(model := Editing(seed=1), {"tp_plan": PLAN}, path, max_steps=1)
         assert_same([weights(model), model.kept], [truth, truth["head.weight"]])
-        assert "_make_subclass" not in vars(Tensor) and to_dlpack is torch._C._to_dlpack
+        assert "_make_subclass" not in vars(Tensor) and swap_tensors.__module__ == "torch.utils"
 
     run(2, main)

@@ -13,7 +13,7 @@ from steps.counting import kept_activations
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, weights, world_mesh
 from support.models.tiny import tiny_model
 from support.models.twins import assert_as_unsharded
-from support.ranks import alone, logged, run
+from support.ranks import alone, failure, logged, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -64,6 +64,15 @@ def edits(m, h):
     return F.relu(h, inplace=True) + 1
 
 
+def straight_through(m, h):
+    first, old, kept = m.down(m.up(h)), h.data, torch.zeros(())
+    kept.data = h
+    h.data = h.data.round()
+    m.up(unused := h * 1)
+    unused.data = torch.ones(h.shape)
+    return first + m.down(m.up(unused)) + h * m.w + old * kept * torch.from_dlpack(torch.to_dlpack(h.detach()))
+
+
 PROGRAMS = {
     "norms": lambda m, h: F.layer_norm(h, (WIDTH,), m.w, m.w) + F.rms_norm(h, (WIDTH,), m.w) + F.normalize(h, dim=-1),
     "by hand": lambda m, h: (m.w * h.double() * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1)).type_as(h),
@@ -74,6 +83,7 @@ PROGRAMS = {
     "fewer tokens": lambda m, h: h * m.down(m.up(m.by_place)) + m.down(m.up(m.x[0])),
     "dropout": lambda m, h: F.dropout(h, 0.4) + F.dropout(h * 2, 0.2, inplace=True) * torch.rand_like(h),
     "edits": edits,
+    "data": straight_through,
     "kernel": lambda m, h: Scaled.apply(h, m.w) + h,
     "numbers": lambda m, h: h * h.detach().max().item() + torch.tensor(h.tolist()) + copy.deepcopy(h.detach()),
     "linear": lambda m, h: F.linear(h, m.x[0]).sum(-1, keepdim=True) * torch.cat([h, h], -1).chunk(2, -1)[1],
@@ -87,11 +97,21 @@ def test_any_code_between_the_layers_computes_what_one_device_does(device):
     def main(_):
         mesh = init_device_mesh(device, (2,))
         for name, program in PROGRAMS.items():
-            if device == "cpu" or name != "numbers":
+            if device == "cpu" or name not in ("numbers", "data"):
                 compute = functools.partial(Around.__call__, program=program)
                 as_unsharded(Around().to(device), MLP, compute, name, mesh=mesh, check_plan=False)
 
     run(2, main, backend="nccl" if device == "cuda" else "gloo")
+
+
+def test_a_cut_activation_refuses_to_change_its_shape_in_place():
+    def main(_):
+        model = apply_tp_plan(Around(), world_mesh(), MLP, sequence_parallel=True, check_plan=False)
+        assert "has cut does not support unsqueeze_" in failure(model, lambda _, h: h.unsqueeze_(0), kind=RuntimeError)
+        text = failure(model, lambda _, h: setattr(h, "data", h.data[:1]), kind=RuntimeError)
+        assert "has cut can only be given `data` of its own shape" in text
+
+    run(2, main)
 
 
 def logits(model, ids=IDS):

@@ -18,6 +18,7 @@ from support.jobs.tensor_programs import Program
 from support.models.optimizer_zoo import Zoo
 from support.models.plain import PLAN, Net, Validating, assert_same, fit, shard, tokens, weights, world_mesh
 from support.models.staged import STAGED, Staged, Whole
+from support.models.tiny import tiny_model
 from support.ranks import alone, failure, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -164,6 +165,32 @@ def test_code_for_dtensors_and_what_is_refused():
         "rest.weight is under FSDP2, through which",
     ]
     assert all(text in found for text, found in zip(texts, run(2, main)[0], strict=True))
+
+
+def test_calls_that_go_past_torchs_dispatch():
+    def main(_=None):
+        model, kept, found = tiny_model("llama", attn_implementation="eager").eval(), torch.zeros(()), {}
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+
+        def look(module, args, outputs):
+            kept.data = heads = outputs[1]
+            found["heads"] = [kept.clone(), torch.from_dlpack(heads).clone(), torch.from_dlpack(torch.to_dlpack(heads))]
+            heads.data = heads * 2
+            found["doubled"] = heads + 0
+
+        model.share_memory().model.layers[0].self_attn.register_forward_hook(look)
+        with torch.no_grad():
+            model(tokens()[0])
+        weight = model.lm_head.weight.detach()
+        assert weight.is_shared()
+        found["weight"] = torch.from_dlpack(torch.to_dlpack(weight)).clone()
+        found["grad"] = torch.func.grad(lambda x: F.linear(x, weight).square().sum())(torch.ones(weight.shape[1]))
+        mean, variance = weight.mean(1).clone(), weight.square().mean(1).clone()
+        F.batch_norm(torch.arange(2.0 * len(mean)).view(2, -1), mean, variance, training=True)
+        return found, mean.tolist(), variance.tolist()
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-3)
 
 
 def test_a_gather_on_one_rank_is_an_error_and_a_late_rank_is_not(monkeypatch):

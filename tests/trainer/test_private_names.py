@@ -98,7 +98,8 @@ TORCH = {
     "torch:_C": """
         _current_autograd_node _current_graph_task_id _disabled_torch_function_impl _set_conj _set_neg
         _set_throw_on_mutable_data_ptr TensorBase._make_subclass DisableTorchFunctionSubclass
-        _are_functorch_transforms_active _is_alias_of _is_fwd_grad_enabled _dispatch_keys DispatchKeySet.raw_repr""",
+        _DisableFuncTorch _are_functorch_transforms_active _is_alias_of _is_fwd_grad_enabled
+        _dispatch_keys DispatchKeySet.raw_repr""",
     "torch:_utils": """
         _rebuild_parameter(data,requires_grad,backward_hooks) _validate_loaded_sparse_tensors
         _rebuild_tensor_v2(storage,storage_offset,size,stride,requires_grad,backward_hooks)

@@ -110,9 +110,10 @@ class Kind:
         self.can_gather = first.is_proposed and not checks
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
         self.relatives: dict[Variant, Kind] = {}
-        self._begin()
+        self.begin()
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Gives it a name, and no blocks or verdicts yet."""
         self.blocks = weakref.WeakKeyDictionary[Block, None]()
         self.verdicts: dict[Hashable, Verdict] = {}
         self._passed_within = set(self._passed_within)
@@ -138,7 +139,7 @@ class Kind:
         self.relatives.setdefault(old, self)
         if new not in self.relatives:
             kind = copy.copy(self) if old[0] == new[0] else Kind(block, self.mesh, self.joins, checks=self.checks)
-            kind._begin()
+            kind.begin()
             self.relatives[new], kind.relatives = kind, self.relatives
         self.relatives[new].add(block)
         return self.relatives[new]

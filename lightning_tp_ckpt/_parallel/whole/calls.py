@@ -62,6 +62,8 @@ class TorchCall:
             written = tensors
         elif is_in_place(func, kwargs):
             written = tensors_of(args[:1]) or tensors[:1]
+        elif "batch_norm" in name or name == "instance_norm":  # their statistics change with no new version
+            written = [tensor for tensor in tensors if tensor.ndim == 1 and not tensor.requires_grad]
         elif "out" in kwargs:
             written = tensors_of(kwargs["out"])
         return TorchCall(func, name, args, kwargs, tensors, written)
