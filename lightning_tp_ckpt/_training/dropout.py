@@ -43,11 +43,18 @@ def _always(*args: object, generator: object = None, **_: object) -> bool:
     return generator is None
 
 
+def _in_training(input: Tensor, *_: object, training: bool = False, **__: object) -> bool:
+    return training
+
+
 # The functions that draw a number for each element, and whether a call does. A dropped channel may lie across shards.
 _DRAWS: dict[object, _Test] = {
     **dict.fromkeys((F.dropout, F.alpha_dropout, torch.dropout, torch.dropout_, torch.alpha_dropout), _drops),
     **dict.fromkeys((torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli), _always),
-    **dict.fromkeys((Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_), _always),
+    **dict.fromkeys((torch.randint_like, torch.normal, torch.poisson, torch.binomial, F.gumbel_softmax), _always),
+    **dict.fromkeys((Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_, Tensor.random_, Tensor.cauchy_), _always),
+    **dict.fromkeys((Tensor.exponential_, Tensor.geometric_, Tensor.log_normal_), _always),
+    F.rrelu: _in_training,
     F.scaled_dot_product_attention: _attention_drops,
 }
 _LIKE_FIRST = frozenset({Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as})
@@ -80,7 +87,7 @@ class _Shard(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func in _DRAWS and _DRAWS[func](*args, **kwargs):
                 _Shard.has_drawn = True
-                with own_stream([dist.get_rank()], next(iter((*args, *kwargs.values()))).device):
+                with own_stream([dist.get_rank()], tensors_of((args, kwargs))[0].device):
                     return _mark(func(*args, **kwargs), _Shard)
             result = func(*args, **kwargs)
         home = getattr(func, "__module__", None) or ""

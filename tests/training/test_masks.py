@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_tp_ckpt import apply_tp_plan
 
 PLAN = {"up": "colwise", "down": "rowwise", "qkv": "packed_colwise:1,1,1", "out": "rowwise"}
-SHARDS = ("module", "functional", "attention", "by hand")
+SHARDS = ("module", "functional", "attention", "by hand", "rrelu", "normal", "gumbel", "exponential")
 COPIES = ("beside", "after", "summed by hand", "drop path")
 
 
@@ -50,6 +50,10 @@ class Block(L.LightningModule):
         note("drop path", hidden.new_empty(64).bernoulli_())
         note("functional", F.dropout(hidden, 0.5, self.training))
         note("by hand", torch.rand_like(hidden) < 0.5)
+        note("rrelu", F.rrelu(-torch.ones_like(hidden), 0.0, 1.0, self.training) < -0.5)
+        note("normal", torch.normal(0.0, torch.ones_like(hidden)) < 0)
+        note("gumbel", F.gumbel_softmax(torch.zeros_like(hidden).view(-1, 2), hard=True) > 0.5)
+        note("exponential", torch.empty_like(hidden).exponential_() < 0.7)
         x = x + self.recompute(lambda h: note("after", self.drop(self.down(note("module", self.drop(h))))), hidden)
         q, k, v = (part.view(8, -1, 8).transpose(0, 1) for part in self.qkv(x).chunk(3, -1))
         x = x + beside + self.out(self.recompute(attend, q, k, v).transpose(0, 1).flatten(1))
