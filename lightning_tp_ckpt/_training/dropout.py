@@ -163,7 +163,8 @@ class _Marker:
     """Lets one parallel layer take plain tensors, and marks its output if that is a shard.
 
     Marks cost a few microseconds for each operator. So they stop after the layer's first call in training, unless a
-    shard has drawn random numbers by then, or a dropout rate beside the layer is above zero.
+    shard has drawn random numbers by then, or a dropout rate beside the layer is above zero. They start again when a
+    setting of the layer's block changes.
     """
 
     def __init__(self, rates: Sequence[tuple[weakref.ref[nn.Module], str]] = ()) -> None:
@@ -189,6 +190,9 @@ class _Marker:
             self._is_first &= not layer.training
         elif _Shard.has_drawn:  # an evaluation may have run since the forward pass
             self._is_on = layer.training
+
+    def start_again(self) -> None:
+        self._is_first = True
 
     def mark(self, tensor: Tensor) -> Tensor:
         if not self._is_on:

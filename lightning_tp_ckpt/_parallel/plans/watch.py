@@ -26,7 +26,7 @@ from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_library, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
-from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
+from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords, style_of
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 
@@ -93,6 +93,9 @@ class Watcher:
             self.contents.refresh(self.kind.group[0], self.kind.mesh)
             if self.contents.variant != variant:
                 self.kind = self.kind.move(self.block, variant, self.contents.variant)
+                for style in filter(None, map(style_of, self.block.members)):
+                    if style.marker is not None:  # it may draw random numbers now
+                        style.marker.start_again()
         self._follow_library()
 
     def _is_behind_library(self) -> bool:
