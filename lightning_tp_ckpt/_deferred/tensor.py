@@ -248,7 +248,7 @@ def _forward(names: str, values: Callable[[DeferredTensor], Tensor]) -> None:
         result = getattr(ordinary := values(self), name)(*map(real, args), **kwargs)
         return self if result is ordinary else result
 
-    for name in names.split():
+    for name in filter(functools.partial(hasattr, Tensor), names.split()):  # older versions lack some
         setattr(DeferredTensor, name, functools.partialmethod(method, name))
 
 

@@ -24,6 +24,9 @@ class PartialActivation(Tensor):
         """Does what assigning to `data` does, given all values."""
         raise NotImplementedError
 
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
+
     @classmethod
     def refuse_new_shape(cls, operator: Any, args: Sequence[object]) -> None:
         """Raises for an operator such as `unsqueeze_`, which would change only a gathered copy."""

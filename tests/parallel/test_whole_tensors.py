@@ -175,7 +175,9 @@ def test_calls_that_go_past_torchs_dispatch():
 
         def look(module, args, outputs):
             kept.data = heads = outputs[1]
-            found["heads"] = [kept.clone(), torch.from_dlpack(heads).clone(), torch.from_dlpack(torch.to_dlpack(heads))]
+            aliases = kept, torch.from_dlpack(heads), torch.from_dlpack(torch.to_dlpack(heads))
+            found["heads"] = [alias.clone() for alias in aliases]  # the next line frees what DLPack points to
+            assert getattr(heads, "const_data_ptr", heads.data_ptr)() == aliases[1].data_ptr()
             heads.data = heads * 2
             found["doubled"] = heads + 0
 

@@ -174,6 +174,19 @@ def test_a_block_is_checked_again_when_a_setting_switches_a_branch_on(options):
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
+def test_a_copy_is_checked_again_when_it_is_given_another_config():
+    def main(_=None):
+        model = Switching("flag", False)
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+        for _ in range(3):
+            model(tokens()[0])
+        (other := copy.deepcopy(model)).blocks[1].config = types.SimpleNamespace(ramps=True)
+        return [each(tokens()[0]).detach() for each in (other, model)]
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
 def test_counters_and_one_ranks_own_settings_cause_no_more_checks_and_no_gathering():
     class Counting(Switched):
         def forward(self, x):

@@ -41,9 +41,9 @@ class Settings:
         return self._facts
 
     def _glance(self, tables: dict[str, dict[str, object]]) -> list[object]:
-        """The types come first, so that a comparison reaches the values only if they are still simple."""
-        values = itertools.chain.from_iterable(map(dict.values, tables.values()))
-        return [*map(type, values), *[tables[path].get(name) for path, name in self._simple]]
+        """Names and types come first, so that a comparison reaches the values only if they are still simple."""
+        names, values = itertools.chain(*tables.values()), itertools.chain(*map(dict.values, tables.values()))
+        return [*names, *map(type, values), *[tables[path].get(name) for path, name in self._simple]]
 
     def _take(self, tables: dict[str, dict[str, object]]) -> None:
         found = {

@@ -120,6 +120,9 @@ class BlockContents(Compared):
         self._held_facts: Facts | None = None
         self._sources: tuple[Facts, ...] = ()
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_held_facts": None}  # a copy's config may be changed before its first pass
+
     def facts(self) -> Facts:
         listed, modules = self._inventory.facts(), self._inventory.modules
         own = self._own.facts(modules)
