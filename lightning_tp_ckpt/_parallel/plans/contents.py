@@ -107,7 +107,7 @@ class BlockContents(Compared):
     rank's block may write to one, which the next block would take for a change on one rank alone.
 
     Attributes:
-        hooked: Names a module with a hook for which the whole block must gather.
+        hooked: Names a module for which the whole block must gather: it has a hook, or differs between the ranks.
         variant: Describes the modules that all ranks have in it, and then the settings that all have.
     """
 

@@ -63,14 +63,14 @@ class Unjoined(PartialActivation):
         args, kwargs = mapped((args, kwargs or {}), lambda tensor: tensor.fetch() if type(tensor) is cls else tensor)
         return func(*args, **kwargs)
 
-    # These reach for the memory without an operator.
-
     def plain_values(self) -> Tensor:
         return self.fetch()
 
     def take_values(self, values: Tensor) -> None:
         self.fetch = lambda: values
         vars(self).pop("own", None)
+
+    # These reach for the memory without an operator.
 
     tolist, numpy, data_ptr, untyped_storage, apply_, __dlpack__ = map(
         _on_values, ("tolist", "numpy", "data_ptr", "untyped_storage", "apply_", "__dlpack__")
