@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.names import has_module, named_tensors, prefixed_modules
+from lightning_tp_ckpt._comm.control.gloo_gathers import avoid_coalesced_gathers
 from lightning_tp_ckpt._comm.control.lockstep import on_all_ranks
 from lightning_tp_ckpt._parallel import meta
 from lightning_tp_ckpt._parallel.adapters import SHARDING_ADAPTERS
@@ -80,6 +81,8 @@ def shard_model(
     mesh = layout.mesh if isinstance(layout, ParallelDims) else layout
     if mesh.ndim > 1 and TENSOR_AXIS not in sizes_of(mesh):
         raise ValueError(f"mesh must have one axis, or one named {TENSOR_AXIS!r}")
+    if mesh.device_type == "cpu":
+        avoid_coalesced_gathers()
     buffers = {(owner, name): buffer for _, owner, name, buffer in _buffers(model)}
     with TieKeeper(model, mesh[TENSOR_AXIS] if mesh.ndim > 1 else mesh) as ties, marking(model):
         if before is not None:

@@ -30,6 +30,7 @@ def _rank_main(rank, world, function, scratch, timeout, hosts, backend, bind):
     gc.freeze()  # a collection would visit, and so copy, the pages of every object that pytest's process has
     stacks = open(f"{scratch}/{rank}.stacks", "w")  # noqa: SIM115
     faulthandler.register(signal.SIGUSR2, stacks)
+    faulthandler.enable(stacks)
     per_host = world // hosts
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % per_host), NODE_RANK=str(rank // per_host))
     os.environ.update(WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
@@ -67,6 +68,10 @@ def _where_hung(processes, ranks, scratch):
     return "\n".join([f"ranks {ranks} hung", *(path.read_text() for path in sorted(Path(scratch).glob("*.stacks")))])
 
 
+def _how_died(process, rank, scratch):
+    return f"rank {rank} died with {process.exitcode}\n{Path(f'{scratch}/{rank}.stacks').read_text()}"
+
+
 def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", bind=True, may_die=()):
     """Returns what `function(rank)` returned on each rank.
 
@@ -87,7 +92,7 @@ def run(world, function, *, deadline=120, timeout=60, hosts=1, backend="gloo", b
                         ok, results[rank] = pickle.loads(out.read_bytes())
                         assert ok, f"rank {rank} failed:\n{results[rank]}"
                     elif not processes[rank].is_alive():
-                        assert rank in may_die, f"rank {rank} died with {processes[rank].exitcode}"
+                        assert rank in may_die, _how_died(processes[rank], rank, scratch)
                         results[rank] = DIED
                 time.sleep(0.01)
         finally:

@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional as F
 
 from lightning_tp_ckpt import TensorParallelStrategy
+from lightning_tp_ckpt._comm.control.gloo_gathers import avoid_coalesced_gathers
 
 VOCAB, WIDTH, BATCH = 13, 8, 4
 PLAN = {"embed": "embedding_rowwise", "blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
@@ -110,6 +111,7 @@ def sharded_net(**kwargs):
 
 
 def world_mesh():
+    avoid_coalesced_gathers()  # a test that shards with torch alone would meet gloo's race
     return init_device_mesh("cpu", (dist.get_world_size(),))
 
 
