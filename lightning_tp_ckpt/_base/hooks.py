@@ -19,6 +19,11 @@ def run_first(handle: RemovableHandle) -> RemovableHandle:
     return handle
 
 
+def home_of(function: object) -> str:
+    """Names the Python module in which a function or a hook was written. That is empty for some of torch's own."""
+    return getattr(function, "__module__", None) or ""
+
+
 def wrap_method(owner: type, name: str, around: Callable[..., Any]) -> None:
     """Sends a method's calls to `around`, for good. That gets the method first, and then the call's arguments."""
     method = getattr(owner, name)

@@ -13,6 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from lightning_tp_ckpt._base.hooks import home_of
+
 M = TypeVar("M", bound=nn.Module)
 
 _SHARDING_PACKAGES = ("torch.distributed.", "lightning_tp_ckpt.")
@@ -65,4 +67,4 @@ def _added_attributes(module: nn.Module) -> set[str]:
 def _is_from_sharding(function: object) -> bool:
     if isinstance(function, functools.partial):
         return _is_from_sharding(function.func)
-    return callable(function) and str(getattr(function, "__module__", "")).startswith(_SHARDING_PACKAGES)
+    return callable(function) and home_of(function).startswith(_SHARDING_PACKAGES)

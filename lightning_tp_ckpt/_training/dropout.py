@@ -20,7 +20,7 @@ from torch.nn import functional as F
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.generators import set_torch_state, torch_state
-from lightning_tp_ckpt._base.hooks import run_first
+from lightning_tp_ckpt._base.hooks import home_of, run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.styles.layers import LayerStyle, OwnTokens, is_linear, is_transposed
@@ -90,7 +90,7 @@ class _Shard(Tensor):
                 with own_stream([dist.get_rank()], tensors_of((args, kwargs))[0].device):
                     return _mark(func(*args, **kwargs), _Shard)
             result = func(*args, **kwargs)
-        home = getattr(func, "__module__", None) or ""
+        home = home_of(func)
         if "c10d" in home:  # a collective call, after which what it wrote is whole
             if "functional" not in home:
                 _mark(args[0] if args else next(iter(kwargs.values())), Tensor)

@@ -15,6 +15,7 @@ from torch.__future__ import get_swap_module_params_on_conversion, set_swap_modu
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import describe_kind, is_parameter, is_stored_as_read
 from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_modules
 from lightning_tp_ckpt._base.trees import Contents
@@ -112,7 +113,7 @@ class Recording:
         """Runs the post-hooks that `run` has put off. `only_users` still holds back FSDP2's, which need the shards."""
         queued, self._post_hooks = self._post_hooks, []
         for hook, module, keys in queued:
-            if only_users and getattr(hook, "__module__", "").startswith("torch.distributed."):
+            if only_users and home_of(hook).startswith("torch.distributed."):
                 self._post_hooks.append((hook, module, keys))
             else:
                 hook(module, keys)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import identity
 from lightning_tp_ckpt._integrations.peft import initial_values, styles
 from lightning_tp_ckpt._integrations.peft.structure import configs_of, has_adapters, is_lora, is_peft
@@ -33,7 +34,7 @@ class PeftSharding(ShardingAdapter):
     """It must come before the adapters of the libraries whose models peft wraps."""
 
     def owns_hook(self, hook: object) -> bool | None:
-        return str(getattr(hook, "__module__", "")).startswith("peft.") or None
+        return home_of(hook).startswith("peft.") or None
 
     def wrapped_layer(self, module: nn.Module) -> nn.Module | None:
         return next(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._integrations.transformers.caches import skip_unasked_caches
 from lightning_tp_ckpt._integrations.transformers.methods import guard_methods
 from lightning_tp_ckpt._integrations.transformers.models import is_model, models_in
@@ -62,7 +63,7 @@ class TransformersSharding(ShardingAdapter):
         guard_methods(root)
 
     def owns_hook(self, hook: object) -> bool | None:
-        return getattr(hook, "__module__", None) == _CAPTURING or None
+        return home_of(hook) == _CAPTURING or None
 
     def records_heads(self) -> bool | None:
         collected = sys.modules[_CAPTURING]._active_collector.get() if _CAPTURING in sys.modules else None

@@ -18,10 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.generators import set_aside
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
 from lightning_tp_ckpt._base.trees import Contents, children, walk
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
-from lightning_tp_ckpt._parallel.styles.hooks import GLOBAL_TABLES, TABLES, home_of
+from lightning_tp_ckpt._parallel.styles.hooks import GLOBAL_TABLES, TABLES
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 _PACKAGE = "lightning_tp_ckpt."

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.styles.layers import Columns, Rows
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
@@ -37,18 +38,13 @@ def global_hooks() -> dict[int, object]:
     return {key: function for key, function in functions.items() if not home_of(function).startswith("torch.")}
 
 
-def home_of(function: object) -> str:
-    """Names the Python module in which a hook was written."""
-    return str(getattr(function, "__module__", ""))
-
-
 def function_of(hook: Any) -> object:
     """Returns the function whose code a hook runs."""
     return getattr(hook := _unwrapped(hook), "func", hook)
 
 
 def _unwrapped(hook: Any) -> Any:
-    return hook.args[0] if getattr(getattr(hook, "func", None), "__module__", None) == __name__ else hook
+    return hook.args[0] if home_of(getattr(hook, "func", None)) == __name__ else hook
 
 
 def show_whole_values(layer: nn.Module, table: str, key: int, *, shows: bool) -> None:

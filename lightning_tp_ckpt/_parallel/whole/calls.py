@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
@@ -58,7 +59,7 @@ class TorchCall:
     def of(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "TorchCall":
         name, _ = name_of(func)
         tensors, written = tensors_of((*args, *kwargs.values()) if kwargs else args), []
-        if name.startswith("_fused") or getattr(func, "__module__", None) == dist.all_reduce.__module__:
+        if name.startswith("_fused") or home_of(func) == dist.all_reduce.__module__:
             written = tensors
         elif is_in_place(func, kwargs):
             written = tensors_of(args[:1]) or tensors[:1]

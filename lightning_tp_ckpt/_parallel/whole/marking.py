@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types as optimizers_foreach_types
 from torch.utils import _foreach_utils
 
-from lightning_tp_ckpt._base.hooks import wrap_method
+from lightning_tp_ckpt._base.hooks import home_of, wrap_method
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._deferred.interception import intercept_for_good
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing
@@ -58,7 +58,7 @@ def mark_parameter(parameter: Any, name: str) -> None:
     hooks = parameter._backward_hooks
     mark(parameter, name)
     for key, hook in hooks.items() if hooks else ():
-        if getattr(hook, "__module__", None) != whole_hook.__module__:
+        if home_of(hook) != home_of(whole_hook):
             hooks[key] = whole_hook(name, hook)
 
 

@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.containers import tensors_of
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, name_of, needs_root, on_whole_tensors
@@ -122,7 +123,7 @@ def _to_numpy(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 def _compute(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if kwargs.get("requires_grad"):
         return _compute(func, args, {**kwargs, "requires_grad": False}).requires_grad_()
-    if getattr(func, "__module__", None) == nn.init.__name__:
+    if home_of(func) == nn.init.__name__:
         with torch.no_grad():
             return run(TorchCall.of(func, args, kwargs))
     return run(TorchCall.of(func, args, kwargs))
