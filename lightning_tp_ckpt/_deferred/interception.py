@@ -33,7 +33,7 @@ def _with_memory(tensor: Tensor) -> Tensor:
     """Returns the whole values of a tensor that only stands for them, and any other tensor as it is."""
     if isinstance(tensor, DTensor):
         return cast(DTensor, tensor.detach()).full_tensor()
-    return tensor.plain_values() if isinstance(tensor, PartialActivation) else real(tensor)
+    return tensor.plain_values("the memory") if isinstance(tensor, PartialActivation) else real(tensor)
 
 
 def _to_dlpack(data: Tensor, **options: Any) -> Any:

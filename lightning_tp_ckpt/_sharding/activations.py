@@ -1,6 +1,7 @@
 """The base of the activations that have their whole shape, while this rank holds only a part of their values."""
 
 from collections.abc import Sequence
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -16,13 +17,25 @@ class PartialActivation(Tensor):
 
     description: str
 
-    def plain_values(self) -> Tensor:
-        """Returns all values, outside autograd. Every rank that has a part must call it."""
+    def plain_values(self, action: str) -> Tensor:
+        """Returns all values outside autograd, in memory that is this tensor's from now on. Every rank must call it."""
         raise NotImplementedError
 
     def take_values(self, values: Tensor) -> None:
         """Does what assigning to `data` does, given all values."""
         raise NotImplementedError
+
+    def _on_values(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        values = self.plain_values(name).detach().requires_grad_(self.requires_grad)  # for torch to refuse it likewise
+        return self if (result := getattr(values, name)(*args, **kwargs)) is values else result
+
+    tolist = partialmethod(_on_values, "tolist")  # type: ignore[assignment]
+    numpy = partialmethod(_on_values, "numpy")  # type: ignore[assignment]
+    apply_ = partialmethod(_on_values, "apply_")  # type: ignore[assignment]
+    __dlpack__ = partialmethod(_on_values, "__dlpack__")  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.plain_values("a copy").clone()
 
     def const_data_ptr(self) -> int:
         return self.data_ptr()

@@ -73,6 +73,18 @@ def straight_through(m, h):
     return first + m.down(m.up(unused)) + h * m.w + old * kept * torch.from_dlpack(torch.to_dlpack(h.detach()))
 
 
+def through_memory(m, h):
+    array, shared = h.detach().numpy(), torch.from_dlpack(h.detach())
+    array[0] += 1
+    shared[:, 1] = 2
+    torch.from_dlpack(torch.to_dlpack(h.detach()))[2, 2] = 3
+    h.detach().apply_(abs)
+    h += m.x
+    with pytest.raises(RuntimeError, match="requires grad"):
+        h.numpy()
+    return h * torch.tensor(array)
+
+
 PROGRAMS = {
     "norms": lambda m, h: F.layer_norm(h, (WIDTH,), m.w, m.w) + F.rms_norm(h, (WIDTH,), m.w) + F.normalize(h, dim=-1),
     "by hand": lambda m, h: (m.w * h.double() * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1)).type_as(h),
@@ -84,6 +96,7 @@ PROGRAMS = {
     "dropout": lambda m, h: F.dropout(h, 0.4) + F.dropout(h * 2, 0.2, inplace=True) * torch.rand_like(h),
     "edits": edits,
     "data": straight_through,
+    "memory": through_memory,
     "kernel": lambda m, h: Scaled.apply(h, m.w) + h,
     "numbers": lambda m, h: h * h.detach().max().item() + torch.tensor(h.tolist()) + copy.deepcopy(h.detach()),
     "linear": lambda m, h: F.linear(h, m.x[0]).sum(-1, keepdim=True) * torch.cat([h, h], -1).chunk(2, -1)[1],
@@ -97,7 +110,7 @@ def test_any_code_between_the_layers_computes_what_one_device_does(device):
     def main(_):
         mesh = init_device_mesh(device, (2,))
         for name, program in PROGRAMS.items():
-            if device == "cpu" or name not in ("numbers", "data"):
+            if device == "cpu" or name not in ("numbers", "data", "memory"):
                 compute = functools.partial(Around.__call__, program=program)
                 as_unsharded(Around().to(device), MLP, compute, name, mesh=mesh, check_plan=False)
 

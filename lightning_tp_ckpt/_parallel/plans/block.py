@@ -30,7 +30,7 @@ class Block:
         torch_hooks: For each member with one of torch's styles, the numbers of that style's hooks, and whether it has
             made the member's parameters DTensors.
         first_sizes: The integer attributes of the modules inside, before the user's code could divide them.
-        hooked: A module inside whose hooks need whole values. The block gathers for as long as it has one, if it can.
+        hooked: A clause about a module inside that needs whole values. The block then gathers, if it can.
     """
 
     module: nn.Module

@@ -76,9 +76,18 @@ def library_records_heads() -> bool:
 
 
 def hooked_by_library(block: Block) -> str | None:
-    """Names a module between the block's layers on which a library of models has a hook."""
+    """Says on which module between the block's layers a library of models has a hook."""
     modules = ((name, module) for name, module in block.module.named_modules() if _is_between(block, name, module))
-    return next((name for name, *_, function in _hooks_on(modules) if _is_of_library(function)), None)
+    return next((_has_hook(name) for name, *_, function in _hooks_on(modules) if _is_of_library(function)), None)
+
+
+def _has_hook(name: str) -> str:
+    return f"{name or 'it'} has a hook, which must see whole values"
+
+
+def _cause(fact: str) -> str:
+    name, kind = fact.split(" ")[:2]
+    return _has_hook(name) if kind in (*TABLES, "everywhere") else f"the ranks have different modules as its {name}"
 
 
 def _hooks_on(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, str, int, object]]:
@@ -107,7 +116,7 @@ class BlockContents(Compared):
     rank's block may write to one, which the next block would take for a change on one rank alone.
 
     Attributes:
-        hooked: Names a module for which the whole block must gather: it has a hook, or differs between the ranks.
+        hooked: Says why the whole block must gather: a module in it has a hook, or differs between the ranks.
         variant: Describes the modules that all ranks have in it, and then the settings that all have.
     """
 
@@ -147,4 +156,4 @@ class BlockContents(Compared):
                 show_whole_values(module, table, key, shows=fact not in uneven)
             if _is_between(block, name, module):
                 causes.append(fact)
-        self.hooked = (causes[0].partition(" ")[0] or "it") if causes else None
+        self.hooked = _cause(causes[0]) if causes else None

@@ -128,7 +128,7 @@ class Kind:
         block.switch(self.mode_of(block))
         if block.mode != self.mode and not self._has_named_hook and dist.get_rank() == 0:
             self._has_named_hook = True
-            log.info(remedies.gathering_line(block, f"{block.hooked} has a hook, which must see whole values"))
+            log.info(remedies.gathering_line(block, block.hooked))
 
     def move(self, block: Block, old: Variant, new: Variant) -> "Kind":
         """Gives a block that was `old` to the kind of those that are `new`, and returns that.

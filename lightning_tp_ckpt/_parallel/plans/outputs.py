@@ -40,10 +40,6 @@ class Join(NamedTuple):
         return self.how == "cat" and tensor.ndim == self.ndim and tensor.shape[self.dim] * parts == self.size
 
 
-def _on_values(name: str) -> Any:
-    return lambda tensor, *args, **kwargs: getattr(tensor.fetch(), name)(*args, **kwargs)
-
-
 class Unjoined(PartialActivation):
     """Acts as the whole tensor, which it fetches from the other ranks when its values are first needed."""
 
@@ -63,24 +59,21 @@ class Unjoined(PartialActivation):
         args, kwargs = mapped((args, kwargs or {}), lambda tensor: tensor.fetch() if type(tensor) is cls else tensor)
         return func(*args, **kwargs)
 
-    def plain_values(self) -> Tensor:
+    def plain_values(self, action: str) -> Tensor:
         return self.fetch()
 
     def take_values(self, values: Tensor) -> None:
         self.fetch = lambda: values
         vars(self).pop("own", None)
 
-    # These reach for the memory without an operator.
+    def data_ptr(self) -> int:
+        return self.fetch().data_ptr()
 
-    tolist, numpy, data_ptr, untyped_storage, apply_, __dlpack__ = map(
-        _on_values, ("tolist", "numpy", "data_ptr", "untyped_storage", "apply_", "__dlpack__")
-    )
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.fetch().untyped_storage()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return self.detach().clone()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.clone())

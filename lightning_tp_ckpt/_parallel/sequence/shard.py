@@ -29,7 +29,6 @@ aten = torch.ops.aten
 _SAME_TOKENS = (aten.detach.default, aten.alias.default, aten.view.default, aten._unsafe_view.default)
 _PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
-_NEED_MEMORY = ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_")
 
 RULES: dict[str, Callable[..., Any]] = {}  # by a function's name, how it runs on this rank's tokens
 
@@ -80,7 +79,7 @@ class TokenShard(PartialActivation):
             if "inputs" in kwargs:
                 kwargs["inputs"] = mapped(kwargs["inputs"], _edge)
             return (torch.autograd.backward if func is Tensor.backward else func)(*mapped(args, _edge), **kwargs)
-        if name in _NEED_MEMORY or not all(issubclass(cls, kind) for kind in types):
+        if name == "__reduce_ex__" or not all(issubclass(cls, kind) for kind in types):
             if is_in_place(func, kwargs) and isinstance(args[0], TokenShard):
                 return NotImplemented  # the other subclass goes first, and calls again with a plain tensor
             _meet(next(tensor for tensor in tensors_of((args, kwargs)) if isinstance(tensor, TokenShard)), name)
@@ -133,16 +132,12 @@ class TokenShard(PartialActivation):
             _expect_plain_gradients(self, None)
         return self._gathered("data_ptr", keep=True).data_ptr()
 
-    def plain_values(self) -> Tensor:
-        _meet(self, "a copy")
-        return whole(self).detach()
+    def plain_values(self, action: str) -> Tensor:
+        return self._gathered(action, keep=True)
 
     def take_values(self, values: Tensor) -> None:
         group = self.values_.group
         self.values_ = _Values(own_rows(values, group).clone(), group, self.values_.is_compiled)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return self.plain_values()
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so that one rank alone can print."""
