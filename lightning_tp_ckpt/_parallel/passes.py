@@ -17,8 +17,9 @@ import torch
 from isal.isal_zlib import crc32
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.dims import from_all
-from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
+from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely, texts_of_all
 
 Facts = dict[Any, str]
 """Each under a key of this rank's, and in words that are the same on all ranks."""
@@ -31,15 +32,34 @@ _compared: "defaultdict[str, weakref.WeakSet[Compared]]" = defaultdict(weakref.W
 _lone_changes = Counter[str]()  # how many passes began after changes that only some ranks had made
 
 
-def begin_pass(group: str, checksum: int = 0, *, training: bool = True) -> bool:
-    """Meets the group's other ranks, and tells whether all have the same checksum."""
+def begin_pass(group: str, arguments: object, checksum: int = 0, *, training: bool = True) -> bool:
+    """Meets the group's other ranks, and tells whether all have the same checksum.
+
+    Args:
+        arguments: Those of the call that begins it, or `None` if each rank may be given a part of its own.
+
+    Raises:
+        ValueError: if the ranks' activations would have different sizes, on which a backend crashes or hangs.
+    """
     changes = _checksum(change for each in list(_compared[group]) if (change := each.latest_change()))
     what = f"a call of a sharded model with{'out' * (not torch.is_grad_enabled())} gradients"
     what += " in eval mode" * (not training)
-    agree, have_changed_alike = meet_routinely(what, group, checksum, changes)
+    given = _describe_input(arguments)
+    agree, have_changed_alike = meet_routinely(what, group, checksum ^ _checksum([given]), changes)
     _lone_changes[group] += not have_changed_alike
+    if not agree and len(set(everyone := texts_of_all(given, group))) > 1:
+        raise ValueError(
+            f"The tensor-parallel ranks give a sharded model different inputs: {'; '.join(everyone)}. "
+            "They must all call it with the same batch, and in the same precision."
+        )
     _latest[group] = -1
     return agree
+
+
+def _describe_input(arguments: object) -> str:
+    first = next((f"{list(t.shape)} {t.dtype}" for t in tensors_of(arguments) if not t.is_nested), "a batch")
+    casts = (torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
+    return first + "".join(f" under autocast to {dtype}" for dtype in casts)
 
 
 def is_in_forward_pass(args: Sequence[object]) -> bool:
@@ -48,10 +68,10 @@ def is_in_forward_pass(args: Sequence[object]) -> bool:
     return is_real and torch._C._current_graph_task_id() < 0
 
 
-def enter_block(number: int | None, group: str, *, training: bool) -> int:
+def enter_block(number: int | None, group: str, arguments: object, *, training: bool) -> int:
     """Notes a call of a block, whose `number` is `None` the first time. Returns its number."""
     if number is None or number <= _latest.get(group, number):
-        begin_pass(group, training=training)
+        begin_pass(group, arguments, training=training)
     _latest[group] = number = next(_numbers) if number is None else number
     return number
 

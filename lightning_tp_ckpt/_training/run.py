@@ -18,6 +18,8 @@ from lightning_tp_ckpt._comm.control.group import collective_timeout
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.passes import begin_pass
+from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
+from lightning_tp_ckpt._parallel.plans.watch import if_whole
 from lightning_tp_ckpt._parallel.replicas import BufferSync, copy_among
 from lightning_tp_ckpt._sharding.draws import track_dtensors
 from lightning_tp_ckpt._training import dropout
@@ -117,29 +119,32 @@ class TrainedModel(contextlib.ExitStack):
         # A model that is not cut may run on one rank alone.
         is_cut = any(isinstance(p, DTensor) and holders.group(p, dims.tensor) is None for p in model.parameters())
         self._aligns = is_cut and dims.same_stream.size > 1 and self.run.batch_sync is not None
-        self.enter_context(run_first(model.register_forward_pre_hook(_before_forward)))
+        self._watchers = watchers_in(model)
+        self.enter_context(run_first(model.register_forward_pre_hook(_before_forward, with_kwargs=True)))
         self.gradients.on_step = self._on_step
         adapt_optimizers_of(model)
         if is_ready:
             self.gradients.watch()
 
-    def before_forward(self) -> None:
+    def before_forward(self, arguments: object) -> None:
         """Parts the replicas' streams only now, so that they initialise weights and split data alike until then."""
         self.gradients.watch()
         track_dtensors(self.run.dims.mesh)
         self.run.streams.branch_off()
-        if self._aligns and not begin_pass(self.run.dims.same_stream.group.group_name, self.run.streams.checksum()):
-            self.run.streams.follow_first()
+        if self._aligns:
+            group, given = self.run.dims.same_stream.group.group_name, if_whole(arguments, self._watchers)
+            if not begin_pass(group, given, self.run.streams.checksum()):
+                self.run.streams.follow_first()
 
     def _on_step(self) -> None:
         self.sync_buffers()
         self.run.streams.branch_off()  # for a model that is compiled whole, or called by other methods
 
 
-def _before_forward(model: nn.Module, _: object) -> None:
+def _before_forward(model: nn.Module, *arguments: object) -> None:
     if model.training and not torch.compiler.is_compiling() and (trained := vars(model).get(_ATTRIBUTE)) is not None:
         with _disable_current_modes():  # selective checkpointing must see the same operators when it recomputes
-            trained.before_forward()
+            trained.before_forward(arguments)
 
 
 def join_plain_loop(model: nn.Module, mesh: DeviceMesh) -> None:

@@ -12,7 +12,7 @@ from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, weights, world_mesh
 from support.models.tiny import tiny_model
 from support.models.twins import results
-from support.ranks import alone, failure, run
+from support.ranks import alone, failure, logged, run
 from torch import nn
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -122,6 +122,19 @@ def test_a_block_is_checked_again_when_a_module_in_it_is_replaced(options):
         return weights(model)
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+def test_a_block_gathers_and_says_why_while_one_rank_has_another_module_in_it():
+    def main(rank):
+        (model := apply_tp_plan(Steered(), world_mesh(), "auto"))(ids := tokens()[0])
+        if rank == 1:
+            model.blocks[0].act = nn.Sequential(nn.Tanh())
+        with logged() as lines:
+            assert_same(model(ids).detach(), Steered()(ids).detach(), 1e-5)
+        return [block.width for block in model.blocks], lines
+
+    line = "blocks.* gathers its activations, since the ranks have different modules as its act."
+    assert run(2, main) == [([8, 4], [line]), ([8, 4], [])]
 
 
 class Switched(Mlp):

@@ -87,6 +87,22 @@ def test_a_plain_loop_waits_for_a_late_rank_and_not_for_one_that_has_gone_on(tra
     run(2, main, **PATIENT)
 
 
+@pytest.mark.parametrize(("plan", "recomputes"), [(PLAN, False), ("auto", True)])
+def test_a_later_call_with_another_size_or_precision_on_one_rank(plan, recomputes):
+    def main(rank):
+        model = fabrics.launch(tp_plan=plan, activation_checkpointing=recomputes).setup(Net()).module
+        batch, refusal = tokens()[0], functools.partial(failure, kind=ValueError)
+        for training in (True, False):
+            model.train(training)(batch)
+            assert "[4, 3] torch.int64; [4, 4] torch.int64" in refusal(model, batch[:, : 3 + rank])
+            with torch.autocast("cpu", enabled=rank == 1):
+                assert "int64; [4, 6] torch.int64 under autocast to torch.bfloat16" in refusal(model, tokens=batch)
+        assert "[1, 8] torch.float32; [2, 8]" in refusal(model.blocks[1], torch.ones(1 + rank, WIDTH))
+        return model(batch).detach()
+
+    assert_same(run(2, main, **PATIENT), [Net()(tokens()[0]).detach()] * 2, 1e-5)
+
+
 def test_a_write_on_one_rank_to_what_the_users_own_fully_shard_has_left_gathered():
     def main(rank):
         fabric = fabrics.launch(tensor_parallel_size=1, tp_plan=None, parallelize_fn=fabrics.with_fsdp)

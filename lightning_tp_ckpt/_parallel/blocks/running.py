@@ -22,7 +22,7 @@ from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans.contents import Inventory, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
-from lightning_tp_ckpt._parallel.plans.watch import Watcher
+from lightning_tp_ckpt._parallel.plans.watch import Watcher, if_whole
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._sharding import draws
@@ -97,16 +97,16 @@ class _Runner:
                 forward = functools.partial(self._eagerly, block, **kwargs)
                 return checkpoint(forward, *args, use_reentrant=False, context_fn=_KEEPING_DRAWS)
             return self._eagerly(block, *args, **kwargs)
-        watchers = self._enter(block, args)
+        watchers = self._enter(block, args, kwargs)
         forward = functools.partial(self._compiledly if self._compiles(block, args, kwargs) else self._eagerly, block)
         return _recomputed(block, watchers, forward, args, kwargs) if recomputes else forward(*args, **kwargs)
 
-    def _enter(self, block: nn.Module, args: Arguments) -> list[Watcher]:
+    def _enter(self, block: nn.Module, args: Arguments, kwargs: Keywords) -> list[Watcher]:
         """Has the ranks agree on how the block runs. Compiled code cannot, and a second run must find it settled."""
         watchers = watchers_in(block)
         if watchers and is_in_forward_pass(args) and not is_below_compiler():
-            kind = watchers[0].kind
-            self._number = enter_block(self._number, kind.group[0], training=block.training)
+            kind, given = watchers[0].kind, if_whole((args, kwargs), watchers)
+            self._number = enter_block(self._number, kind.group[0], given, training=block.training)
             for watcher in (watcher for watcher in watchers if watcher.block.module is not block):
                 watcher.follow_changes()
             if self._arguments is not None:

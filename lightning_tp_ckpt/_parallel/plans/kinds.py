@@ -98,6 +98,7 @@ class Kind:
         joins: Those of all kinds in the model.
         is_called: Whether a block's own module has been called, and not only its layers.
         can_gather: Whether `Block.switch` alone makes one of the blocks compute as on one device.
+        takes_whole: Whether it is known that all ranks must give a block the same input.
         relatives: The kinds between which blocks have moved when their modules or settings changed.
     """
 
@@ -107,7 +108,7 @@ class Kind:
         # What "auto" has proposed gathers until it has passed, so a block that is never checked is right.
         self.mode = None if self.reason or (first.is_proposed and checks) else 0
         self.is_called = self._has_passed = self._has_warned = self._has_named_hook = False
-        self.can_gather = first.is_proposed and not checks
+        self.can_gather, self.takes_whole = first.is_proposed and not checks, first.is_proposed
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
         self.relatives: dict[Variant, Kind] = {}
         self.begin()
@@ -158,6 +159,7 @@ class Kind:
         else:
             trained = self._trained(block) if with_gradients else None
             own = compare(call, self.mesh, blocks_of(block.module), [block], trained=trained, joins=self.joins)
+        self.takes_whole |= own.outcome is Outcome.PASSED and not _takes_parts(block)
         if own.outcome is Outcome.PASSED or not self.checks:
             return own
         if with_gradients in self._passed_within and not block.is_proposed:

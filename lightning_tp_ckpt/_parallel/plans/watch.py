@@ -68,7 +68,7 @@ class Watcher:
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
         if not is_below_compiler():
-            self._enter(args)
+            self._enter(args, kwargs)
         elif _has_library_hooks(self.kind.name) and self._is_behind_library():
             torch.compiler.disable(self._follow_library)()
         narrowing, _ = self._verdict(module, (args, kwargs))
@@ -76,14 +76,15 @@ class Watcher:
             self._is_running = True
         return outputs.narrowed((args, kwargs), narrowing, self.kind.group) if narrowing else None
 
-    def _enter(self, args: Arguments) -> None:
+    def _enter(self, args: Arguments, kwargs: Keywords) -> None:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             raise ValueError(
                 f"{self.block.path or 'the model'} is sharded, and cannot run inside torch.func's grad, vmap or jvp, "
                 "or in forward mode. Use torch.autograd.grad and a loop, or leave that module out of the plan."
             )
         if is_in_forward_pass(args):
-            self._number = enter_block(self._number, self.kind.group[0], training=self.block.module.training)
+            given = if_whole((args, kwargs), [self])
+            self._number = enter_block(self._number, self.kind.group[0], given, training=self.block.module.training)
             self.follow_changes()
 
     def follow_changes(self) -> None:
@@ -181,6 +182,11 @@ class Watcher:
             return Verdict()
         self._unchecked = None
         return kind.conclude(block, form, found, _new(returned, arguments))
+
+
+def if_whole(arguments: object, watchers: Sequence[Watcher]) -> object:
+    """Returns the arguments of a call around these blocks if all ranks must give the same, and else `None`."""
+    return arguments if watchers and all(watcher.kind.takes_whole for watcher in watchers) else None
 
 
 def _kinds_of(args: Arguments, kwargs: Keywords) -> Hashable:

@@ -70,9 +70,18 @@ def meet_routinely(what: str, group: Ranks, checksum: int = 0, second: int = 0) 
     return _meet(_Purpose(what, is_routine=True, checksums=(checksum, second)), group)
 
 
+def texts_of_all(text: str, group: Ranks) -> list[str]:
+    """Returns the start of each rank's text. Call it on all ranks, right after a meeting."""
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        return watch().place(_resolved(group)).texts_of_all(text)
+
+
+def _resolved(group: Ranks) -> dist.ProcessGroup:
+    return distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+
+
 def _meet(purpose: _Purpose, group: Ranks) -> tuple[bool, bool]:
-    group = distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
-    if group.size() == 1 or is_traced():
+    if (group := _resolved(group)).size() == 1 or is_traced():
         return True, True
     # Selective checkpointing must see the same operators when it recomputes, and gloo takes no tensor of torch.func.
     with _disable_current_modes(), torch._C._DisableFuncTorch():
@@ -198,13 +207,17 @@ class _Place:
             return checksums[0] == -checksums[1], checksums[2] == -checksums[3]
         if most == -least:  # the others have come for what this rank gave up
             raise _apart(what, "the others came too late for an earlier call")
-        own = torch.frombuffer(bytearray(what.encode()[:256].ljust(256)), dtype=torch.uint8)
-        group.allgather([texts := [torch.empty_like(own) for _ in self._ranks]], [own]).wait()
-        wanted = [bytes(text.tolist()).decode(errors="replace").strip() for text in texts]
+        wanted = self.texts_of_all(what)
         for rank, other in zip(self._ranks, wanted, strict=True):
             if other != wanted[0]:
                 raise _apart(wanted[0], f"when rank {self._ranks[0]} came for that, rank {rank} came for {other}")
         return self.meet(purpose)  # a rank had left an earlier one open, with that one's checksum
+
+    @torch.inference_mode(False)
+    def texts_of_all(self, text: str) -> list[str]:
+        own = torch.frombuffer(bytearray(text.encode()[:256].ljust(256)), dtype=torch.uint8)
+        self._side.lanes["meetings"].allgather([texts := [torch.empty_like(own) for _ in self._ranks]], [own]).wait()
+        return [bytes(each.tolist()).decode(errors="replace").strip() for each in texts]
 
     def _group(self, purpose: _Purpose) -> Any:
         """Connects the ranks when they first meet. They count themselves in the store, since connecting would block."""
