@@ -3,6 +3,7 @@
 import itertools
 import os
 
+import pytest
 import torch
 from support import fabrics
 from support.models.plain import PLAN, Net, assert_same, fit, saved, trainer, weights
@@ -35,6 +36,7 @@ def test_a_sharded_folder_of_a_tied_model_resumes_with_any_reader_and_layout():
     run(2, main)
 
 
+@pytest.mark.slow
 def test_a_tied_weight_may_be_stored_twice_in_any_way_if_the_values_are_equal():
     alone(lambda: fit(Net(tied=True), save="a.ckpt", max_steps=1))
     checkpoint = saved("a.ckpt")

@@ -41,7 +41,8 @@ def connections(store_port):
     return len(ends) - of_store, of_store
 
 
-@pytest.mark.parametrize("world", [12, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 8, 16, 32))])
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [4, 8, 12, 16, 32])
 def test_sockets_grow_with_the_logarithm_of_the_world(world):
     fit(SameBatches(), max_steps=1, save="start.ckpt")
     fit(unbroken := SameBatches(), max_steps=2, ckpt_path="start.ckpt")

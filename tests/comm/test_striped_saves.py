@@ -41,6 +41,7 @@ def bytes_written(function, *args, **kwargs):
     return sum(counts)
 
 
+@pytest.mark.slow
 def test_the_bytes_are_rank_0s_at_any_layout_and_the_shares_equal(tmp_path):
     def main(rank):
         counts = {}

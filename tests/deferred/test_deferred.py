@@ -128,7 +128,9 @@ def own_part(whole, tensor):
     return whole.to(tensor.dtype)
 
 
-@pytest.mark.parametrize(("shape", "first"), [((1,), 0), ((3,), 10_000), ((2, 2), 20_000)])
+@pytest.mark.parametrize(
+    ("shape", "first"), [((1,), 0), pytest.param((3,), 10_000, marks=pytest.mark.slow), ((2, 2), 20_000)]
+)
 def test_random_chains_of_operations_at_random_layouts(shape, first):
     torch.save(file_tensors(), path := os.path.abspath("a.pt"))
 

@@ -17,6 +17,7 @@ def at_toy_size(*cases):
     return output
 
 
+@pytest.mark.slow
 def test_the_benchmark_at_toy_size():
     output = at_toy_size("weights", "small", "replicas", "limited")
     assert output.count("| lightning_tp_ckpt |") == output.count("###") == 10

@@ -47,7 +47,7 @@ def printed_losses(output):
     return [float(loss) for loss in re.findall(r"^step \d+: loss (\S+)", output, re.MULTILINE)]
 
 
-@pytest.mark.parametrize("launcher", ["plain", "torchrun"])
+@pytest.mark.parametrize("launcher", ["plain", pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_the_resume_example(launcher):
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     output = python(*(*torchrun, f"--master-port={free_port()}") * (launcher == "torchrun"), EXAMPLES / "resume.py")

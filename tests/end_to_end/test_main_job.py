@@ -16,7 +16,7 @@ from support.programs import ROOT, published, python, started
 from support.ranks import alone
 from transformers import LlamaForCausalLM
 
-pytestmark = [pytest.mark.download, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.download, pytest.mark.timeout(900)]
 
 
 def torchrun(world, *arguments):
@@ -53,13 +53,12 @@ def stop_and_resume(hardware, world, degree):
     os.remove("final.ckpt")
 
 
-@pytest.mark.parametrize("world, degree", [(2, 2), pytest.param(3, 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world, degree", [(2, 2), (3, 1)])
 def test_on_the_cpu(world, degree):
     stop_and_resume("cpu", world, degree)
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
 @pytest.mark.parametrize("world, degree", [(2, 2), (3, 1)])
 def test_on_cuda(world, degree):
     stop_and_resume("simulator" if devices.is_simulated() else "cuda", world, degree)

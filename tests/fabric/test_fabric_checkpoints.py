@@ -70,7 +70,10 @@ def resume(source, target, **strategy):
     fabric.save(target, state)
 
 
-@pytest.mark.parametrize(("world", "strategy"), [(2, {}), (4, TWO_BY_TWO | {"parallelize_fn": with_fsdp})])
+@pytest.mark.parametrize(
+    ("world", "strategy"),
+    [(2, {}), pytest.param(4, TWO_BY_TWO | {"parallelize_fn": with_fsdp}, marks=pytest.mark.slow)],
+)
 def test_files_with_any_keys_go_both_ways(world, strategy):
     alone(lambda: (resume(None, "1.pt"), resume("1.pt", "2.pt"), resume("2.pt", "3.pt")))
     run(world, lambda _: (resume("1.pt", "our 2.pt", **strategy), resume("our 2.pt", "our 3.pt", **strategy)))

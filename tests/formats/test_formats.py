@@ -89,7 +89,7 @@ def write_every_kind(state):
     ]
 
 
-@pytest.mark.parametrize("buffer_bytes", [2**28, 700])
+@pytest.mark.parametrize("buffer_bytes", [2**28, pytest.param(700, marks=pytest.mark.slow)])
 def test_every_kind_of_file_gives_the_same_weights(buffer_bytes, monkeypatch):
     state = weights(Net())
     locations = write_every_kind(state)

@@ -43,6 +43,7 @@ def is_drawn(key):
     return "lora_A" in key or "lora_embedding_B" in key
 
 
+@pytest.mark.slow
 def test_a_base_folder_and_then_an_adapter_folder_fill_a_model_built_on_meta():
     truths = published(CASES)
     models = {case: (untrained(case, "meta"), untrained(case, "meta")) for case in CASES}

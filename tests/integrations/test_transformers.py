@@ -102,7 +102,10 @@ def test_an_export_replaces_the_weights_in_a_folder_and_keeps_the_rest():
 @pytest.mark.download
 @pytest.mark.parametrize(
     ("name", "degree", "by_url"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 3, False), ("distilbert/distilgpt2", 2, True)],
+    [
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 3, False, marks=pytest.mark.slow),
+        ("distilbert/distilgpt2", 2, True),
+    ],
 )
 def test_a_published_model_gives_transformers_logits(name, degree, by_url):
     folder = published(name)

@@ -232,7 +232,7 @@ def test_a_cache_that_a_model_makes_for_one_inside_it_is_read():
 
 
 @pytest.mark.traced
-@pytest.mark.parametrize("compiled", ["nothing", "the blocks", "the model"])
+@pytest.mark.parametrize("compiled", ["nothing", "the blocks", pytest.param("the model", marks=pytest.mark.slow)])
 def test_a_cache_that_was_not_asked_for_keeps_its_place_and_cannot_be_used(compiled):
     if compiled == "the model" and torch.__version__ < "2.12":
         pytest.skip("this compiler cannot hold that in one graph")
@@ -359,6 +359,7 @@ def test_a_block_with_dropout_on_shards_says_that_it_is_not_compiled_and_mistake
     assert "activation_checkpointing found no repeated blocks" in lines
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 def test_a_layer_keeps_its_sharded_weights_when_the_graph_breaks_inside_it():
     def main(_=None):

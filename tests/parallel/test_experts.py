@@ -76,7 +76,8 @@ class Adam(Tuner):
         return torch.optim.AdamW(self.parameters(), lr=1e-3, eps=1e-3)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("mixtral", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])
 def test_a_run_moves_between_the_cuts_and_between_degrees(family):
     source = tiny_model(family)
 

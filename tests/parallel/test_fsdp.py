@@ -105,7 +105,7 @@ def test_it_equals_one_device_whatever_the_model_calls_and_uses():
         assert_same(ours["optimizer_states"][0]["state"], theirs["optimizer_states"][0]["state"], 2e-5)
 
 
-@pytest.mark.parametrize("has_adapters", [False, True])
+@pytest.mark.parametrize("has_adapters", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_layer_inside_a_block_may_be_called_from_outside_it(has_adapters):
     class Probing(Net):
         def __init__(self):
@@ -193,6 +193,7 @@ def test_a_head_may_compute_in_32_bits_under_mixed_precision():
     assert sum(run(2, main)) / 2 == pytest.approx(alone(main), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_stages_averaged_weights_an_early_optimizer_and_an_exact_resume():
     class Early(Validating):
         def __init__(self):

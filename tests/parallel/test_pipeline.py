@@ -10,6 +10,7 @@ from torch import nn
 from lightning_tp_ckpt import load_checkpoint, save_checkpoint
 
 
+@pytest.mark.slow
 def test_a_chain_of_layouts_ends_where_an_unbroken_run_does():
     def go(epochs, kind, strategy=None):
         model = type("Model", (kind,), {"configure_optimizers": grouped})(seed=epochs - 1)

@@ -330,6 +330,7 @@ def test_on_cuda_the_check_keeps_the_generator_and_only_the_first_step_waits():
     run(2, main, backend="nccl")
 
 
+@pytest.mark.slow
 def test_blocks_are_checked_under_recomputation_and_fsdp():
     def recomputed(model, reentrant):
         for layer in model.layers:

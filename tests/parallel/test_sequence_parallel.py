@@ -176,6 +176,7 @@ def test_no_gathered_input_is_kept_by_transposed_layers_or_adapters():
     run(2, main)
 
 
+@pytest.mark.slow
 def test_what_a_llama_keeps_and_moves_on_four_ranks():
     size = Size(2, 32, 88, 256)
 

@@ -91,7 +91,8 @@ def test_passing_failures_are_retried_and_lasting_ones_are_not(monkeypatch):
     alone(main)
 
 
-@pytest.mark.parametrize("lists_by", ["name", pytest.param("commit", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lists_by", ["name", "commit"])
 def test_hub_urls_name_a_type_a_revision_and_a_path_and_may_be_slow(lists_by):
     revisions = {"models/o/n/main": 1, "models/o/n/refs/pr/3": 2, "datasets/o/n/main": 3, "models/o/n/a/b": 4}
     names = ["model.safetensors", "in[1]/w@1.pt"]

@@ -199,7 +199,7 @@ def test_an_adapters_config_weights_and_assets_change_in_one_step(storage, first
     alone(lambda: faults_twice(AdapterSite(storage), ["huggingface"], first.split(), second.split()), deadline=550)
 
 
-@pytest.mark.parametrize(("victim", "kinds"), [(0, "kill"), (1, "kill fail")])
+@pytest.mark.parametrize(("victim", "kinds"), [pytest.param(0, "kill", marks=pytest.mark.slow), (1, "kill fail")])
 def test_a_fault_at_each_step_of_either_writer_of_a_striped_save(victim, kinds):
     alone(lambda: faults_twice(StripedSite("disk", victim), ["torch"], kinds.split(), []), deadline=400)
 

@@ -59,6 +59,7 @@ CALLBACKS = {
 }
 
 
+@pytest.mark.slow
 def test_averaging_and_fine_tuning_resume_between_layouts_as_on_one_device():
     """Stock Lightning freezes a backbone again when it resumes, so the truth for our resume is the unbroken run."""
 

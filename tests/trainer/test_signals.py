@@ -183,6 +183,7 @@ def scontrol(tmp_path):
     return lambda: calls.read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_the_requeue_signal_gives_one_checkpoint_and_one_requeue_and_the_next_start_is_exact(scontrol):
     root = os.getcwd()
 

@@ -162,7 +162,9 @@ class ChannelsLast(Layers):
         return torch.optim.SGD(self.parameters(), lr=0.05, fused=True)
 
 
-@pytest.mark.parametrize("bucket_bytes", [1, 150, 2**20])
+@pytest.mark.parametrize(
+    "bucket_bytes", [pytest.param(1, marks=pytest.mark.slow), 150, pytest.param(2**20, marks=pytest.mark.slow)]
+)
 def test_replicas_with_different_graphs_train_as_one_device(bucket_bytes, monkeypatch):
     monkeypatch.setattr(averaging, "BUCKET_BYTES", bucket_bytes)
     monkeypatch.setattr(averaging, "_FIRST_BUCKET_BYTES", bucket_bytes)

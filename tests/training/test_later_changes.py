@@ -26,6 +26,10 @@ OPTIONS = [
     pytest.param(RECOMPUTE, id="recomputed"),
     pytest.param(RECOMPUTE | COMPILE, id="compiled", marks=pytest.mark.traced),
 ]
+SLOW_IF_COMPILED = [
+    *OPTIONS[:2],
+    pytest.param(RECOMPUTE | COMPILE, id="compiled", marks=[pytest.mark.traced, pytest.mark.slow]),
+]
 
 
 def ramp(tensor):
@@ -112,7 +116,7 @@ class Swapping(Steered):
         return self.loss(batch)
 
 
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", SLOW_IF_COMPILED)
 def test_a_block_is_checked_again_when_a_module_in_it_is_replaced(options):
     def main(_=None):
         fit(model := Swapping(), {"tp_plan": "auto"} | options, max_steps=4)
@@ -170,7 +174,7 @@ class Switching(Net):
         return loss + self.loss(batch.flip(1))
 
 
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", SLOW_IF_COMPILED)
 def test_a_block_is_checked_again_when_a_setting_switches_a_branch_on(options):
     changes = [("flag", True), ("rate", 0.1), ("mode", "ramp"), ("function", ramp), ("ramps", True)]
 
@@ -255,7 +259,7 @@ def attentions(model, asked):
     return [*output.hidden_states, *(output.attentions if asked else ())]
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, pytest.param({"check_plan": False}, id="unchecked")])
+@pytest.mark.parametrize("options", [*SLOW_IF_COMPILED, pytest.param({"check_plan": False}, id="unchecked")])
 def test_transformers_records_all_heads_inside_a_block(options):
     """BERT's weights of attention come from a hook on an inner module, which its first such call registers."""
 
@@ -270,6 +274,7 @@ def test_transformers_records_all_heads_inside_a_block(options):
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 def test_transformers_records_all_heads_in_a_model_that_the_user_compiles_and_gathers_for_nothing_else():
     def main(_=None):

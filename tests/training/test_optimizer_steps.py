@@ -53,6 +53,7 @@ def through_the_trainer(names, layouts):
         assert_same_run(f"{name} {last}.ckpt", saved("truth.ckpt"), 1e-4 if "LBFGS" in name else 1e-5)
 
 
+@pytest.mark.slow
 def test_adafactor_moves_between_one_device_two_degrees_and_fsdp():
     through_the_trainer(["Adafactor foreach", "transformers"], [(3, None, False), (4, TWO_BY_TWO, True)])
 
@@ -159,6 +160,7 @@ def test_a_fresh_plain_loop_needs_no_call_and_the_hook_goes_with_the_model():
     assert_same(run(2, main)[0], main(None), 1e-5)
 
 
+@pytest.mark.slow
 def test_replicas_agree_on_a_line_search_and_raw_steps_and_schedules_work():
     class Manual(Zoo):
         automatic_optimization = False

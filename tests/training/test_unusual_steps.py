@@ -187,7 +187,7 @@ OWN_FSDP = {"parallelize_fn": fabrics.with_fsdp}
 REPLICAS = {"tensor_parallel_size": 1, "tp_plan": None}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 CASES = {
-    "cut": (2, CUT, Steps, []),
+    "cut": slow(2, CUT, Steps, []),
     "everything": (4, EVERYTHING, Steps, []),
     "replicas": (4, fabrics.TWO_BY_TWO, FunctionalSteps, []),
     "hsdp": slow(4, REPLICAS | {"fsdp_size": 2}, StepsUnderOwnFsdp, FOR_ANY_FSDP),

@@ -71,7 +71,7 @@ class WithValidation(Model):
         ),
         pytest.param(2, WithValidation, "sampler", {"max_epochs": 3, "val_check_interval": 1}, marks=pytest.mark.slow),
         pytest.param(4, WithValidation, "sampler", {"max_epochs": 3}, marks=pytest.mark.slow),
-        (4, Model, "stateful", {"max_steps": 9}),
+        pytest.param(4, Model, "stateful", {"max_steps": 9}, marks=pytest.mark.slow),
         pytest.param(4, Model, "stream", {"max_epochs": 3}, marks=pytest.mark.slow),
     ],
 )
