@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt import save_checkpoint
 
 CLOSE = 2e-4
-QUICK = (8, 96, 116)
+QUICK = (96, 116)
 SWEEP = [seed for seed in range(*map(int, os.environ.get("COMBINATIONS", "0:200").split(":"))) if seed not in QUICK]
 
 

@@ -267,9 +267,8 @@ class PublishedNames(Tuner):
         checkpoint["state_dict"] = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
 
 
-@pytest.mark.parametrize(
-    "kind", [Tuner, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (FilteredState, PublishedNames))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Tuner, FilteredState, PublishedNames])
 def test_a_checkpoint_of_the_adapter_alone_resumes_at_another_degree(kind):
     """With dropout in the adapters, whose masks are those of one device."""
     settings = {"target_modules": "all-linear", "modules_to_save": ["norm"], "lora_dropout": 0.2}

@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[2] / "lightning_tp_ckpt"
@@ -20,6 +21,8 @@ if FOLDER:
     # Probes stay in place. Taking them out once they have fired would cost every forked rank half a second anew.
     _measuring = slipcover.Slipcover(d_miss_threshold=-1)
     slipcover.ImportManager(_measuring, slipcover.FileMatcher([PACKAGE])).__enter__()
+    _inherited = set()  # the files whose lines a rank need not list, since its parent will
+    os.register_at_fork(after_in_child=lambda: _inherited.update(_measuring.code_lines))
 
 
 def save():
@@ -28,16 +31,19 @@ def save():
         for name, lines in _measuring._get_newly_seen().items():
             _measuring.all_seen[name].update(lines)
         with tempfile.NamedTemporaryFile(dir=FOLDER, delete=False) as file:
-            pickle.dump((dict(_measuring.code_lines), dict(_measuring.all_seen)), file)
+            own = {name: lines for name, lines in _measuring.code_lines.items() if name not in _inherited}
+            pickle.dump((own, dict(_measuring.all_seen)), file)
         os.rename(file.name, f"{file.name}.pickle")  # a rank may be killed at any moment
 
 
 def report(folder):
-    lines, seen = set(), set()
+    lines, seen = defaultdict(set), defaultdict(set)
     for path in Path(folder).glob("*.pickle"):
         for total, by_file in zip((lines, seen), pickle.loads(path.read_bytes()), strict=True):
-            total.update((name, line) for name, numbers in by_file.items() for line in numbers)
-    print(f"The tests ran {len(seen & lines) / len(lines):.1%} of the package's {len(lines):,} executable lines.")
+            for name, numbers in by_file.items():
+                total[name].update(numbers)
+    ran, count = sum(len(seen[name] & lines[name]) for name in lines), sum(map(len, lines.values()))
+    print(f"The tests ran {ran / count:.1%} of the package's {count:,} executable lines.")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class WithValidation(Model):
 @pytest.mark.parametrize(
     ("world", "kind", "data", "limit"),
     [
-        (2, Model, "shuffled", {"max_epochs": 3}),
+        pytest.param(2, Model, "shuffled", {"max_epochs": 3}, marks=pytest.mark.slow),
         (2, WithValidation, "shuffled", {"max_steps": 9, "val_check_interval": 2}),
         pytest.param(
             2,
