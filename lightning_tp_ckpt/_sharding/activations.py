@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def _on_values(tensor: "PartialActivation", name: str, /, *args: Any, **kwargs: Any) -> Any:
+    values = tensor.plain_values(name).detach().requires_grad_(tensor.requires_grad)  # for torch to refuse it likewise
+    return tensor if (result := getattr(values, name)(*args, **kwargs)) is values else result
+
+
 class PartialActivation(Tensor):
     """Has no memory of its own. The calls of torch that go straight to memory are sent to these methods.
 
@@ -25,14 +30,10 @@ class PartialActivation(Tensor):
         """Does what assigning to `data` does, given all values."""
         raise NotImplementedError
 
-    def _on_values(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        values = self.plain_values(name).detach().requires_grad_(self.requires_grad)  # for torch to refuse it likewise
-        return self if (result := getattr(values, name)(*args, **kwargs)) is values else result
-
-    tolist = partialmethod(_on_values, "tolist")  # type: ignore[assignment]
-    numpy = partialmethod(_on_values, "numpy")  # type: ignore[assignment]
-    apply_ = partialmethod(_on_values, "apply_")  # type: ignore[assignment]
-    __dlpack__ = partialmethod(_on_values, "__dlpack__")  # type: ignore[assignment]
+    tolist = partialmethod(_on_values, "tolist")
+    numpy = partialmethod(_on_values, "numpy")
+    apply_ = partialmethod(_on_values, "apply_")
+    __dlpack__ = partialmethod(_on_values, "__dlpack__")
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.plain_values("a copy").clone()

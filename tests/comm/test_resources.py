@@ -69,7 +69,11 @@ def test_sockets_grow_with_the_logarithm_of_the_world(world):
     "waits_in", ["recv", *(pytest.param(n, marks=pytest.mark.slow) for n in ("all_reduce", "new_group"))]
 )
 def test_a_large_world_fails_together(monkeypatch, waits_in):
-    """Rank 3 raises. Nobody has connected to it from three ranks away, and `new_group` occupies the store."""
+    """Rank 3 raises. Nobody has connected to it from three ranks away, and `new_group` occupies the store.
+
+    gloo can end a wait for a first connection only through one that is still open. So if rank 0 is the last to hear, it
+    is ended instead, and either end of that connection may abort.
+    """
     monkeypatch.setattr(alarm, "PATIENCE_SECONDS", 2.5)
     monkeypatch.setattr("lightning_tp_ckpt._comm.control.gloo._MOST_FULLY_CONNECTED", 0)
     port = free_port()
@@ -86,7 +90,7 @@ def test_a_large_world_fails_together(monkeypatch, waits_in):
         with pytest.raises(ZeroDivisionError, match="boom"):
             launched(6, port, max_steps=1).fit(Failing())
 
-    run(6, main, backend=None, may_die=range(6) if waits_in == "new_group" else ())
+    run(6, main, backend=None, may_die={"recv": (0, 3), "all_reduce": (), "new_group": range(6)}[waits_in])
 
 
 def test_many_trainers_and_fabrics_leave_nothing_behind():
