@@ -18,6 +18,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_tp_ckpt import apply_tp_plan
+from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
 
 RECOMPUTE = {"activation_checkpointing": True, "sequence_parallel": True}
 COMPILE = {"compile": {"backend": "aot_eager"}}
@@ -139,6 +140,52 @@ def test_a_block_gathers_and_says_why_while_one_rank_has_another_module_in_it():
 
     line = "blocks.* gathers its activations, since the ranks have different modules as its act."
     assert run(2, main) == [([8, 4], [line]), ([8, 4], [])]
+
+
+class Numbered(Mlp):
+    def __init__(self, layer_idx, ramps):
+        super().__init__()
+        self.layer_idx, self.ramps = layer_idx, ramps
+
+    def forward(self, x):
+        hidden = self.up(x)
+        self.width = hidden.shape[-1]
+        return x + self.down(ramp(hidden) if self.ramps(self.layer_idx) else hidden)
+
+
+def numbered(ramps):
+    model = Net()
+    model.blocks = nn.ModuleList(Numbered(number, ramps) for number in range(3))
+    return model
+
+
+@pytest.mark.parametrize("options", SLOW_IF_COMPILED)
+def test_each_block_is_checked_if_its_number_chooses_a_branch(options):
+    choices = [lambda n: n == 1, lambda n: n % 2, lambda n: n in {1}, (0, 1, 0).__getitem__, lambda n: f"{n}" == "1"]
+
+    def main(_=None):
+        found = {}
+        for number, ramps in enumerate(choices[:1] if options else choices):
+            fit(model := numbered(ramps), {"tp_plan": "auto"} | options, max_steps=2)
+            found[number] = weights(model)
+            if dist.is_initialized():
+                assert options or [block.width for block in model.blocks] == [4, 8, 4]
+                text = failure(fit, numbered(ramps), {"tp_plan": PLAN} | options, max_steps=1, kind=Exception)
+                assert "tp_plan is wrong for blocks.1" in text, text
+        return found
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+def test_blocks_that_only_give_their_number_to_a_cache_share_one_check():
+    def main(_):
+        model = apply_tp_plan(tiny_model("llama"), world_mesh(), "auto")
+        for _ in range(2):
+            assert model(tokens()[0], use_cache=True).past_key_values.get_seq_length() == 6
+        first, second = (watchers_in(layer.self_attn)[0].kind for layer in model.model.layers)
+        assert first is second and first.numbers == {("", "layer_idx"): {0, 1}}
+
+    run(2, main)
 
 
 class Switched(Mlp):

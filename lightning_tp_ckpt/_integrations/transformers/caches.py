@@ -4,14 +4,15 @@ Such a cache costs recomputed blocks their saving of memory, and keeps compiled 
 own code still runs as on one device: with `use_cache=False` some models mask differently, and all return other tuples.
 """
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
 
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._integrations.transformers.models import is_model, models_in
-from lightning_tp_ckpt._parallel.blocks.running import is_cache, is_recomputed_or_compiled
+from lightning_tp_ckpt._parallel.blocks.running import is_recomputed_or_compiled
+from lightning_tp_ckpt._parallel.plans.calls import is_cache, unless_cache
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 
 _SKIPPER = "_tp_ckpt_cache_skipper"
@@ -50,7 +51,7 @@ class _Skipper:
         if not self._is_asked or self._is_asked[-1] or not torch.is_grad_enabled():
             return None
         self._skipped += filter(is_cache, (*args, *kwargs.values()))
-        return tuple(map(_unless_cache, args)), {name: _unless_cache(value) for name, value in kwargs.items()}
+        return tuple(map(unless_cache, args)), {name: unless_cache(value) for name, value in kwargs.items()}
 
     def leave(self, *_: object) -> None:
         """Makes any later use of a skipped cache an error: a call that went on from an empty one would be wrong."""
@@ -59,10 +60,6 @@ class _Skipper:
             cache = self._skipped.pop()
             for name in list(vars(cache)):
                 setattr(cache, name, _Unfilled())
-
-
-def _unless_cache(value: Any) -> Any:
-    return None if is_cache(value) else value
 
 
 class _Unfilled:

@@ -20,6 +20,7 @@ from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block, is_in_forward_pass
+from lightning_tp_ckpt._parallel.plans.calls import is_cache
 from lightning_tp_ckpt._parallel.plans.contents import Inventory, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
 from lightning_tp_ckpt._parallel.plans.watch import Watcher, if_whole
@@ -61,11 +62,6 @@ def run_blocks_by(recipe: Recipe, model: nn.Module) -> None:
 
 def is_recomputed_or_compiled(module: nn.Module) -> bool:
     return _RUNNER in vars(module)
-
-
-def is_cache(value: object) -> bool:
-    """Whether an argument is a cache of keys and values. Their classes have nothing in common but the word."""
-    return "Cache" in type(value).__name__
 
 
 class _Runner:

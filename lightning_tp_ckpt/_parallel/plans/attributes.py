@@ -4,7 +4,7 @@ import enum
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_mo
 from lightning_tp_ckpt._parallel.passes import Facts
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.sandbox import has_state
+
+Attribute = tuple[str, str]  # a module's path in its block, and the attribute's name
+Numbers = dict[Attribute, set[int]]
 
 _SIMPLE = (int, float, str, enum.Enum)
 _POSITION = re.compile(r"layer|idx|index|depth|(^|_)id$")
@@ -61,6 +64,23 @@ class Settings:
 def is_position(name: str, value: object) -> bool:
     """Whether an attribute only says which block of a kind this is."""
     return type(value) is int and _POSITION.search(name) is not None
+
+
+def numbers_in(module: nn.Module) -> dict[Attribute, int]:
+    """Returns the attributes inside a block that say which of its kind it is, such as `layer_idx`."""
+    found = ((path, *item) for path, inner in module.named_modules() for item in vars(inner).items())
+    return {(path, name): value for path, name, value in found if is_position(name, value)}
+
+
+class HiddenNumber:
+    """Stands for one of those, and raises if code does more than pass it on."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("the block uses its number")
+
+    __eq__ = __hash__ = __bool__ = __repr__ = _refuse
 
 
 def is_setting(fact: str) -> bool:

@@ -20,6 +20,20 @@ class ModuleCall(NamedTuple):
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     method: Callable[..., object] | None = None
 
+    def changing(self, change: Callable[[object], object]) -> "ModuleCall":
+        """Returns the call with each argument changed."""
+        args, kwargs = self.arguments
+        return self._replace(arguments=(tuple(map(change, args)), {key: change(v) for key, v in kwargs.items()}))
+
+
+def is_cache(value: object) -> bool:
+    """Whether an argument is a cache of keys and values. Their classes have nothing in common but the word."""
+    return "Cache" in type(value).__name__
+
+
+def unless_cache(value: Any) -> Any:
+    return None if is_cache(value) else value
+
 
 def frames() -> Iterator[types.FrameType]:
     """Yields the caller's frame and those around it, from the inside out."""

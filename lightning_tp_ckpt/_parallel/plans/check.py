@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._parallel.dims import from_all
+from lightning_tp_ckpt._parallel.plans.attributes import Numbers
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import ModuleCall
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, unless_cache
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, smaller
@@ -44,6 +45,7 @@ class Finding:
         within: The prefix of the block in the names of those values.
         mode: The alternative of the sizes that was tried.
         narrowing: For each tensor among the arguments, how it was cut.
+        uses_number: Whether the block's number, such as `layer_idx`, may have decided which code ran.
     """
 
     outcome: Outcome
@@ -53,6 +55,7 @@ class Finding:
     within: str = ""
     mode: int = 0
     narrowing: tuple[Join | None, ...] = ()
+    uses_number: bool = False
 
 
 def compare(
@@ -63,12 +66,14 @@ def compare(
     *,
     trained: Collection[str] | None,
     joins: Collection[Join] = (),
+    numbers: Numbers | None = None,
 ) -> Finding:
     """Cuts the `subjects` among the call's `blocks`, and compares that with a run in which all gather.
 
     Args:
         trained: See `Trial`.
         joins: How the model's blocks have made outputs whole. An argument that looks like one is cut again.
+        numbers: Those of the blocks that are to pass with this one.
     """
     if (found := compare_inputs(call, mesh)).outcome is not Outcome.PASSED:
         return found
@@ -91,9 +96,17 @@ def compare(
                 break
             continue
         found = _first_that_passes(trial, reference, subjects, joins)
+        if numbers and found.outcome is Outcome.PASSED:
+            found.uses_number = _fails_without(numbers, trial)
         if not found.run.error or subjects[0].is_proposed:  # else the smaller batch may be to blame
             break
     return found
+
+
+def _fails_without(numbers: Numbers, trial: Trial) -> bool:
+    """Runs the forward pass with the numbers hidden in which blocks differ, and with no cache for them to index."""
+    call, hidden = trial.call.changing(unless_cache), [name for name, values in numbers.items() if len(values) > 1]
+    return replace(trial, call=call, trained=None, hidden=hidden).run({}).error is not None
 
 
 def _first_that_passes(trial: Trial, reference: Run, subjects: Sequence[Block], joins: Collection[Join]) -> Finding:
@@ -152,8 +165,7 @@ def _without_filled_caches(call: ModuleCall, mesh: DeviceMesh) -> ModuleCall:
         held = [node for node in state_in([value]) if isinstance(node, Tensor) and node.numel()]
         return value if not held or _first_difference(held[:4] + held[-4:], mesh) is None else None
 
-    args, kwargs = call.arguments
-    return call._replace(arguments=(tuple(map(cleared, args)), {key: cleared(v) for key, v in kwargs.items()}))
+    return call.changing(cleared)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in, named_parameters, pattern_of, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS
 from lightning_tp_ckpt._parallel.plans import remedies
-from lightning_tp_ckpt._parallel.plans.attributes import is_position
+from lightning_tp_ckpt._parallel.plans.attributes import Numbers, is_position
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, calls_around, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome, compare, compare_inputs
@@ -99,6 +99,8 @@ class Kind:
         is_called: Whether a block's own module has been called, and not only its layers.
         can_gather: Whether `Block.switch` alone makes one of the blocks compute as on one device.
         takes_whole: Whether it is known that all ranks must give a block the same input.
+        numbers: The values that attributes such as `layer_idx` have in its blocks.
+        uses_number: Whether those decide which code runs, so that each block must move to a kind of its own.
         relatives: The kinds between which blocks have moved when their modules or settings changed.
     """
 
@@ -111,6 +113,8 @@ class Kind:
         self.can_gather, self.takes_whole = first.is_proposed and not checks, first.is_proposed
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
         self.relatives: dict[Variant, Kind] = {}
+        self.numbers: Numbers = {}
+        self.uses_number = False
         self.begin()
 
     def begin(self) -> None:
@@ -141,7 +145,7 @@ class Kind:
         if new not in self.relatives:
             kind = copy.copy(self) if old[0] == new[0] else Kind(block, self.mesh, self.joins, checks=self.checks)
             kind.begin()
-            self.relatives[new], kind.relatives = kind, self.relatives
+            self.relatives[new], kind.relatives, kind.numbers = kind, self.relatives, self.numbers
         self.relatives[new].add(block)
         return self.relatives[new]
 
@@ -158,7 +162,9 @@ class Kind:
             own = compare_inputs(call, self.mesh)
         else:
             trained = self._trained(block) if with_gradients else None
-            own = compare(call, self.mesh, blocks_of(block.module), [block], trained=trained, joins=self.joins)
+            inner, numbers = blocks_of(block.module), self.numbers if self.checks and not self.uses_number else None
+            own = compare(call, self.mesh, inner, [block], trained=trained, joins=self.joins, numbers=numbers)
+            self.uses_number |= own.uses_number
         self.takes_whole |= own.outcome is Outcome.PASSED and not _takes_parts(block)
         if own.outcome is Outcome.PASSED or not self.checks:
             return own

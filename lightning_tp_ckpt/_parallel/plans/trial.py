@@ -19,7 +19,7 @@ from lightning_tp_ckpt._base.errors import explain
 from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import ROWS
 from lightning_tp_ckpt._parallel.dims import from_all
-from lightning_tp_ckpt._parallel.plans.attributes import KeptValues
+from lightning_tp_ckpt._parallel.plans.attributes import Attribute, HiddenNumber, KeptValues
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall
 from lightning_tp_ckpt._parallel.plans.outputs import Join, narrowed
@@ -63,6 +63,7 @@ class Trial:
         blocks: All blocks in the call's module. They gather, but for those that a run is to cut.
         trained: The names of frozen parameters whose gradients count too. `None` to compare no gradients.
         in_tokens: For each tensor among the arguments, whether `sequence_parallel` had cut it.
+        hidden: Attributes whose use is to make the run fail.
     """
 
     call: ModuleCall
@@ -71,6 +72,7 @@ class Trial:
     trained: Collection[str] | None
     values: Values
     in_tokens: Sequence[bool]
+    hidden: Collection[Attribute] = ()
 
     def run(self, modes: dict[Block, int], reference: Run | None = None, narrowing: Sequence[Join | None] = ()) -> Run:
         """Without `modes` this gives the reference. With one, its outputs are joined to match that."""
@@ -81,6 +83,8 @@ class Trial:
             try:
                 for block in gathering:
                     _gather_the_rest(block, self.mesh)
+                for path, module in self.call.module.named_modules() if self.hidden else ():
+                    vars(module).update({name: HiddenNumber() for owner, name in self.hidden if owner == path})
                 arguments, leaves = self.values.inputs(self.call.arguments, with_gradients=self.trained is not None)
                 weights = self.values.put_weights(self.call.module, self.trained)
                 logged, attributes = self._listen(run), KeptValues(self.call.module, self.blocks)

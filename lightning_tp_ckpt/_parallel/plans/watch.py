@@ -20,11 +20,12 @@ from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
 from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
+from lightning_tp_ckpt._parallel.plans.attributes import numbers_in
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_library, library_records_heads
-from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Verdict, likeness
+from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Variant, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords, style_of
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
@@ -52,7 +53,7 @@ class Watcher:
         self.block = block
         self._unchecked: tuple[Form, Finding] | None = None
         block.module.register_forward_pre_hook(self._before, with_kwargs=True)
-        self._is_running = False
+        self._is_running = self._is_alone = False
         self._number: int | None = None
         columns = [member for member, style in block.styles.items() if style in (*COLUMNS, "ColwiseParallel")]
         for layer in columns if block.is_proposed else columns[:1]:
@@ -90,14 +91,19 @@ class Watcher:
     def follow_changes(self) -> None:
         """Sets the block up for its present hooks, modules and settings. All ranks call it before the block runs."""
         if self.kind.checks:  # else the user's hooks may complete the plan
-            variant = self.contents.variant
+            old = self._variant()
             self.contents.refresh(self.kind.group[0], self.kind.mesh)
-            if self.contents.variant != variant:
-                self.kind = self.kind.move(self.block, variant, self.contents.variant)
+            self._is_alone |= self.kind.relatives.get(self.contents.variant, self.kind).uses_number
+            if (new := self._variant()) != old:
+                self.kind = self.kind.move(self.block, old, new)
                 for style in filter(None, map(style_of, self.block.members)):
                     if style.marker is not None:  # it may draw random numbers now
                         style.marker.start_again()
         self._follow_library()
+
+    def _variant(self) -> Variant:
+        modules, settings = self.contents.variant
+        return modules, (*settings, self.block.path) if self._is_alone else settings
 
     def _is_behind_library(self) -> bool:
         return self.contents.hooked is None and library_records_heads() == (self.block.hooked is None)
@@ -272,6 +278,8 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
         if key not in kinds:
             kinds[key] = Kind(block, plan.mesh, joins, checks=checks)
         watcher.start(kinds[key])
+        for attribute, number in numbers_in(block.module).items():
+            kinds[key].numbers.setdefault(attribute, set()).add(number)
         outer = block.module
         while block.module._modules and outer in plan.parents:
             if not any(map(str.isdigit, plan.paths[outer := plan.parents[outer]].split("."))):
