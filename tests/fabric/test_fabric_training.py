@@ -79,7 +79,7 @@ def with_closure(fabric):
     return weights(model)
 
 
-@pytest.mark.parametrize("parallelize_fn", [None, pytest.param(with_fsdp, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("parallelize_fn", [None, with_fsdp])
 def test_training_loops_equal_one_device(parallelize_fn):
     def script(_=None):
         fabric = launch(parallelize_fn=parallelize_fn, **TWO_BY_TWO)

@@ -160,7 +160,6 @@ def test_a_fresh_plain_loop_needs_no_call_and_the_hook_goes_with_the_model():
     assert_same(run(2, main)[0], main(None), 1e-5)
 
 
-@pytest.mark.slow
 def test_replicas_agree_on_a_line_search_and_raw_steps_and_schedules_work():
     class Manual(Zoo):
         automatic_optimization = False

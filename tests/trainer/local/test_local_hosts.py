@@ -21,7 +21,6 @@ def flip(path, at=None):
     path.write_bytes(data)
 
 
-@pytest.mark.slow
 def test_a_restart_is_the_unbroken_run_whichever_host_is_lost():
     site = Site(hosts=3)
 
