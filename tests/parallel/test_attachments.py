@@ -161,6 +161,16 @@ def test_a_hook_that_only_one_rank_has_sees_whole_values_and_nothing_hangs():
     assert run(2, main) == [[8], []]
 
 
+def test_pickling_a_sharded_module_is_refused_with_the_remedy():
+    def main(_):
+        model = apply_tp_plan(Net(), world_mesh(), PLAN)
+        for module in (model, model.blocks[0], model.head):
+            with pytest.raises(TypeError, match="cannot be pickled. Write its weights with save_checkpoint"):
+                torch.save(module, "module.pt")
+
+    run(2, main)
+
+
 def test_a_parameter_with_operators_of_its_own_is_refused_by_name():
     class Quantised(nn.Parameter):
         @classmethod

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -127,6 +127,13 @@ class Kind:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def __copy__(self) -> Self:
+        vars(kind := object.__new__(type(self))).update(vars(self))
+        return kind
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a sharded module cannot be pickled. Write its weights with save_checkpoint, on all ranks.")
 
     def add(self, block: Block) -> None:
         self.blocks[block], block.reason = None, self.reason
