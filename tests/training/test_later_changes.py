@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import types
 from unittest import mock
 
@@ -184,6 +185,30 @@ def test_blocks_that_only_give_their_number_to_a_cache_share_one_check():
             assert model(tokens()[0], use_cache=True).past_key_values.get_seq_length() == 6
         first, second = (watchers_in(layer.self_attn)[0].kind for layer in model.model.layers)
         assert first is second and first.numbers == {("", "layer_idx"): {0, 1}}
+
+    run(2, main)
+
+
+Mode = enum.Enum("Mode", "DENSE RAMP")
+
+
+class Told(Mlp):
+    def forward(self, x, how):
+        hidden = self.up(x)
+        return x + self.down(hidden if how in (0.0, "dense", Mode.DENSE) else ramp(hidden))
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.traced)])
+def test_a_block_is_checked_again_when_an_argument_switches_a_branch_on(compiles):
+    def main(_):
+        x = torch.randn(2, 3, WIDTH)
+        for values in ((0.0, 0.5, 0.25), ("dense", "ramp"), Mode):
+            truth = Told()
+            model = apply_tp_plan(copy.deepcopy(truth), world_mesh(), "auto")
+            torch.compiler.reset()
+            call = torch.compile(model, backend="eager", fullgraph=True, dynamic=True) if compiles else model
+            for how in values:
+                assert_same(call(x, how).detach(), truth(x, how).detach(), 1e-5)
 
     run(2, main)
 

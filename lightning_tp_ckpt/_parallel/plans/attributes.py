@@ -57,7 +57,7 @@ class Settings:
         }
         self._simple = [place for place, value in found.items() if isinstance(value, _SIMPLE)]
         self.held = [place for place, value in found.items() if has_state(value)]
-        self._facts: Facts = {place: f"={place} {_word(value)}" for place, value in found.items()}
+        self._facts: Facts = {place: f"={place} {word_for(value)}" for place, value in found.items()}
         self._paths, self._taken = list(tables), self._glance(tables)
 
 
@@ -87,10 +87,12 @@ def is_setting(fact: str) -> bool:
     return fact.startswith("=")
 
 
-def _word(value: object) -> object:
+def word_for(value: object) -> object:
+    """Returns what a value may switch on: a name itself, and of anything else whether it is set."""
     if isinstance(value, enum.Enum) or (isinstance(value, str) and value.isidentifier()):
         return value
-    return bool(value) if isinstance(value, _SIMPLE) else value is not None
+    is_set = value if isinstance(value, _SIMPLE) else value is not None
+    return True if is_set else False  # noqa: SIM210  # the compiler would keep `bool` of a number symbolic
 
 
 class KeptValues:

@@ -4,6 +4,7 @@ A kind is checked again when it is called in another form: in training after an 
 option such as `output_attentions`. A steady step only looks that form up.
 """
 
+import enum
 import itertools
 import weakref
 from collections.abc import Hashable, Sequence
@@ -20,7 +21,7 @@ from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
 from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
-from lightning_tp_ckpt._parallel.plans.attributes import numbers_in
+from lightning_tp_ckpt._parallel.plans.attributes import numbers_in, word_for
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
@@ -33,6 +34,7 @@ from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 
 Form = tuple[bool, bool, Hashable, int]  # with gradients; in training; the arguments; the number of outputs
 
+_SWITCHES = (bool, float, str, enum.Enum)
 _FIRST_SIZES = weakref.WeakKeyDictionary[nn.Module, dict[str, int]]()
 
 
@@ -196,17 +198,20 @@ def if_whole(arguments: object, watchers: Sequence[Watcher]) -> object:
 
 
 def _kinds_of(args: Arguments, kwargs: Keywords) -> Hashable:
-    """Returns for each argument its key, its type, whether it is `True`, and whether it needs a gradient."""
+    """Returns for each argument its key, its type, what it may switch on, and whether it needs a gradient.
+
+    An integer is taken for a length or a position. Decoding must not be checked anew when that leaves zero.
+    """
     return tuple(
         (key, "Tensor", False, value.requires_grad)
         if isinstance(value, Tensor)
-        else (key, type(value).__name__, value is True, isinstance(value, tuple) and _needs_gradient(value))
+        else (key, type(value).__name__, isinstance(value, _SWITCHES) and word_for(value), _needs_gradient(value))
         for key, value in (*enumerate(args), *kwargs.items())
     )
 
 
-def _needs_gradient(values: tuple[object, ...]) -> bool:
-    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+def _needs_gradient(values: object) -> bool:
+    return isinstance(values, tuple) and any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
 def _new(returned: Sequence[Tensor], arguments: Any) -> list[Tensor | None]:
