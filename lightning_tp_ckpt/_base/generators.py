@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,3 +51,36 @@ def set_aside(device: torch.device) -> Iterator[State]:
         yield state
     finally:
         restore(state, device)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextlib.contextmanager
+def borrowing(borrow: Callable[[], None], device: torch.device) -> Iterator[Callable[[], State]]:
+    """Has the body draw from the state that `borrow` sets. Afterwards it puts back what the body cannot have seeded.
+
+    Python's and NumPy's generators do not tell their seeds, so they stay as they are if the body has used them at all.
+    It yields a function that returns the state as it would be afterwards.
+    """
+
+    def marks() -> dict[str, object]:
+        seed, (_, keys, *rest) = torch.initial_seed(), np.random.get_state()
+        return {"torch": seed, "cuda": seed, "python": random.getstate(), "numpy": (np.array(keys).tobytes(), rest)}
+
+    def afterwards() -> State:
+        changed = [name for name, mark in marks().items() if mark != before[name]]
+        return own | {name: state for name, state in (capture(device) if changed else {}).items() if name in changed}
+
+    own = capture(device)
+    borrow()
+    before = marks()
+    try:
+        yield afterwards
+    finally:
+        restore(afterwards(), device)

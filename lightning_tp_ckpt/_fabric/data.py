@@ -9,11 +9,13 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
+from lightning_tp_ckpt._trainer.compat.shared_draws import order_alike
 from lightning_tp_ckpt._training.batches import BatchSync
 from lightning_tp_ckpt._training.run import TrainingRun
 
 
 def for_replica(loader: DataLoader[Any], run: TrainingRun) -> DataLoader[Any]:
+    order_alike(loader, run.streams)
     if not run.dims.same_batch:
         return loader
     if getattr(loader.worker_init_fn, "func", None) is pl_worker_init_function:  # Fabric seeds workers by global rank

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.names import PlainNames, parameter_names
@@ -17,7 +17,7 @@ from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.shard_model import ShardedModel, has_shards, shard_model
 from lightning_tp_ckpt._parallel.tp_plan import describe_unmatched
-from lightning_tp_ckpt._trainer.compat import averaging, patches
+from lightning_tp_ckpt._trainer.compat import averaging, patches, runs
 
 _SHARDED = "_tp_ckpt_sharded"
 _LENGTHS = {
@@ -98,6 +98,17 @@ def refuse_uneven_loops(trainer: pl.Trainer, dims: ParallelDims) -> None:
         raise ValueError(
             f"with fsdp_size, all replicas must take the same number of batches, and these have {format_list(lengths)}"
             ". Use torch's DistributedSampler, which pads, or pass fsdp_size=1 for this loop."
+        )
+
+
+def refuse_sync_batchnorm(trainer: pl.Trainer, dims: ParallelDims) -> None:
+    """Raises for a setting that Lightning leaves to the strategy, and would apply over all ranks."""
+    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+    is_asked = runs.syncs_layers(trainer) and dims.readers.size > 1
+    if is_asked and any(isinstance(module, norms) for module in trainer.lightning_module.modules()):
+        raise ValueError(
+            "sync_batchnorm=True is not supported. In configure_model, call "
+            'nn.SyncBatchNorm.convert_sync_batchnorm(self, self.device_mesh.get_group("data_parallel")) instead.'
         )
 
 

@@ -24,7 +24,7 @@ from lightning_tp_ckpt._parallel.whole.meeting import without_time_limit
 from lightning_tp_ckpt._parallel.whole.moves import gathered
 from lightning_tp_ckpt._parallel.whole.tensor import CutActivation
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
-from lightning_tp_ckpt._trainer.compat import patches, steps
+from lightning_tp_ckpt._trainer.compat import patches, shared_draws, steps
 from lightning_tp_ckpt._trainer.sharding import refuse_uneven_loops
 from lightning_tp_ckpt._training import metrics
 from lightning_tp_ckpt._training.clipping import parameters_of
@@ -46,7 +46,7 @@ class StepHooks(ModelParallelStrategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
-    def _start_training(self, sync_batches: bool, stack: ExitStack) -> None:
+    def _start_training(self, sync_batches: bool, stack: ExitStack) -> TrainingRun:
         """Begins a `fit`, `validate`, `test` or `predict`, before the module is sharded. It ends with `stack`."""
         assert self._dims is not None
         in_16_bits = "16" in self.precision_plugin.precision
@@ -57,6 +57,7 @@ class StepHooks(ModelParallelStrategy):
         stack.enter_context(run.claim_mesh())
         stack.enter_context(without_time_limit())
         run.streams.align()
+        return run
 
     def _end_training(self) -> None:
         trained, self._trained, self._training = self._trained, None, None
@@ -68,7 +69,8 @@ class StepHooks(ModelParallelStrategy):
         assert self._training is not None
         run = self._training
         self._trained = run.add(self._module, holders)
-        run.streams.branch_off()
+        self._trained.enter_context(run.streams.apart())
+        shared_draws.watch(self._module.trainer, run, self._trained)
         # These hooks run between the comparison of the batches and the step, and may draw on one rank alone.
         hooked = [run.batch_sync is not None and self._is_hooked(f"on_{loop}_batch_start") for loop in _LOOPS]
         self._aligns = dict(zip(_LOOPS, run.dims.same_stream.maximum([*map(float, hooked)]), strict=True))
@@ -111,6 +113,12 @@ class StepHooks(ModelParallelStrategy):
         dims = self._dims
         if dims is not None and dims.readers.size < dims.world.size:  # else torchmetrics is right to ask all ranks
             metrics.reduce_over_replicas(self._module.trainer, dims)
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if self._training is not None:
+            shared_draws.order_alike(dataloader, self._training.streams)
+        return dataloader
 
     @override
     def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:

@@ -28,7 +28,7 @@ from lightning_tp_ckpt._trainer.compat import runs
 from lightning_tp_ckpt._trainer.restoring import Restorer, note_weights
 from lightning_tp_ckpt._trainer.resume.state import ResumeState
 from lightning_tp_ckpt._trainer.saving import Saver
-from lightning_tp_ckpt._trainer.sharding import TrainerSharding, is_sharded
+from lightning_tp_ckpt._trainer.sharding import TrainerSharding, is_sharded, refuse_sync_batchnorm
 from lightning_tp_ckpt._trainer.signals import Signals
 from lightning_tp_ckpt._trainer.step_hooks import StepHooks
 
@@ -163,14 +163,14 @@ class TensorParallelStrategy(CommonStrategy, StepHooks):
             raise ValueError(f"this module is already sharded for {sizes_of(mesh)}; build a new one for {sizes}")
         dims = self._connect(mesh, background=self._async_save or plugins.is_async(self.checkpoint_io))
         runs.give_mesh(module, dims.mesh)
-        self._start_training(self._sync_batches, self._run)
+        training = self._start_training(self._sync_batches, self._run)
         self._sharding = TrainerSharding(trainer, dims, self._recipe)
         self._until_sharded = self._run.enter_context(contextlib.ExitStack())
         self._until_sharded.enter_context(self._sharding.intercept())
         self._run.enter_context(runs.wrap_sampler_choice(trainer, self._needs_distributed_sampler))
         callbacks.watch(trainer, dims, self._run)
         if trainer.state.fn == "fit":
-            self._restorer.resume_state = ResumeState(trainer, dims, self._run)
+            self._restorer.resume_state = ResumeState(trainer, training, self._run)
         signals = Signals(trainer, self._options.io_timeout, self._saver.wait)
         self._run.enter_context(Boundaries(trainer, signals).watching())
 
@@ -200,6 +200,7 @@ class TensorParallelStrategy(CommonStrategy, StepHooks):
         connect_peers(self._module, self._options, self.node_rank)
         self._watch_steps(holders)
         if trainer.state.fn == "fit":
+            refuse_sync_batchnorm(trainer, holders.dims)
             self.setup_optimizers(trainer)
             self._watch_optimizers()
         self.setup_precision_plugin()

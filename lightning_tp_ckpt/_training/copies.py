@@ -23,9 +23,10 @@ from lightning_tp_ckpt._sharding.layout import local, sharded_axes, slice_count
 Share = Callable[[Any, Callable[[list[Any]], Any]], Any]
 """Gives every rank the result of a function of all ranks' values, as `ControlGroup.share` does."""
 
+DRAWS_APART = "Replicas draw different random numbers, so for a choice that they must share, seed a generator alike."
 CAUSES = (
     "Either code changes them on some ranks only, or tp_plan lets a replicated module see only its rank's features. "
-    "If each rank is meant to have its own, list them in the model's _ddp_params_and_buffers_to_ignore."
+    f"{DRAWS_APART} If each rank is meant to have its own, list them in the model's _ddp_params_and_buffers_to_ignore."
 )
 
 EDITED_APART = (

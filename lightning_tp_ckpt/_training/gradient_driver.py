@@ -7,21 +7,24 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
+from isal.isal_zlib import crc32
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
+from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.memory import is_parameter
-from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._base.names import modules_in, named_parameters
 from lightning_tp_ckpt._parallel.blocks import moments
 from lightning_tp_ckpt._parallel.blocks.fsdp_passes import passes_of
 from lightning_tp_ckpt._parallel.blocks.fully_shard import refuse_empty_shards
-from lightning_tp_ckpt._parallel.dims import ParallelDims
+from lightning_tp_ckpt._parallel.dims import ParallelDims, Peers
 from lightning_tp_ckpt._parallel.holders import Holders, is_under_fsdp
 from lightning_tp_ckpt._parallel.replicas import copy_gradients
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind, reshard
+from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._training.averaging import GradientAverager
-from lightning_tp_ckpt._training.copies import CopyWatch
+from lightning_tp_ckpt._training.copies import DRAWS_APART, CopyWatch
 from lightning_tp_ckpt._training.gradient_check import GradientCheck
 
 _MODELS: "weakref.WeakKeyDictionary[DrivenModel, None]" = weakref.WeakKeyDictionary()  # of all drivers, oldest first
@@ -64,6 +67,7 @@ class DrivenModel:
             group = None
         self.averager = GradientAverager(holders, group, self._arrived, self._owners)
         self._copies, self._is_noisy = CopyWatch(model, dims), False
+        self._agreed = dict.fromkeys((dims.replicas, dims.tensor), self.trainable())
         _MODELS[self] = None
 
     def find_modules(self) -> None:
@@ -80,12 +84,27 @@ class DrivenModel:
         """Makes the check at the first step, since a plain loop may replace parameters until then."""
         return GradientCheck(self.model, self.holders, self.driver.low_precision)
 
+    def trainable(self) -> bytes:
+        """Tells for each parameter whether it requires a gradient."""
+        return bytes(parameter.requires_grad for parameter in self._held())
+
+    def agree_on_trainable(self, peers: Peers) -> None:
+        """Has the peers meet if parameters were frozen or thawed. A backend crashes on messages of different sizes."""
+        if peers.size == 1 or (now := self.trainable()) == self._agreed[peers]:
+            return
+        if not meet_routinely("a change of which parameters require gradients", peers.group, crc32(now))[0]:
+            everyone = peers.gather({name for name, p in named_parameters(self.model).items() if p.requires_grad})
+            names = sorted(set.union(*everyone) - set.intersection(*everyone))
+            raise ValueError(f"some ranks train {format_list(names)}, and others have frozen them. {DRAWS_APART}")
+        self._agreed[peers] = now
+
     def keep_copies_equal(self, parameters: Sequence[Tensor]) -> None:
         """Checks the gradients that are about to be applied, and now and then the copies themselves.
 
         Nondeterministic kernels give the copies gradients that are only close. Once that has been seen, all copies get
         the first one's gradient. That would hide a wrong plan, so the gradients are then checked again and again.
         """
+        self.agree_on_trainable(self.driver.dims.tensor)
         if self._is_noisy and self._copies.is_due:
             del self.check
         self.check.run(parameters)
@@ -93,6 +112,10 @@ class DrivenModel:
         self._is_noisy |= self.check.has_seen_noise
         if self._is_noisy:
             copy_gradients(self.driver.dims.tensor, parameters, self.holders)
+
+    def complete(self, only: Sequence[Tensor] | None = None) -> None:
+        self.agree_on_trainable(self.driver.dims.replicas)
+        self.averager.complete(self.parameters(), only)
 
     def close(self) -> None:
         self.averager.close()
@@ -198,6 +221,9 @@ class GradientDriver:
             self._has_begun = True
             self._average_after_this_pass()
 
+        for own in models:
+            if not own.blocked and (self._in_trainer or any(own.trainable())):  # else others may have freed it
+                own.agree_on_trainable(self.dims.replicas)
         self.has_averaged = False
         follows, self._follows_passes = self._follows_passes, True
         has_replicas = self.dims.replicas.size > 1
@@ -251,7 +277,7 @@ class GradientDriver:
             due = self.dims.replicas.maximum([number in changed for number in range(len(self._sizes))])
         for own in sorted(models, key=self._is_largest, reverse=True):  # its buckets may have started
             if due[own.number]:
-                own.averager.complete(own.parameters())
+                own.complete()
                 own.changed = False
         self.has_averaged = True
 
@@ -294,5 +320,5 @@ class GradientDriver:
 
     def _complete(self, by_model: dict[DrivenModel, list[Tensor]], others: Sequence[Tensor]) -> None:
         for own, held in by_model.items():
-            own.averager.complete(own.parameters(), only=held)
+            own.complete(held)
         self._others.complete(others[::-1])

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import callbacks as c
 from lightning.pytorch.loggers import CSVLogger
-from support.models.plain import PLAN, Validating, assert_same, fit, saved, tokens, trainer, weights
+from support.models.plain import PLAN, Net, Validating, assert_same, fit, saved, tokens, trainer, weights
 from support.ranks import alone, failure, run
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -166,3 +166,32 @@ def test_swa_keeps_its_shards_on_the_host_and_weight_averaging_on_the_device():
         return [{name: tensor.cpu() for name, tensor in weights(model).items()} for model in (resumed, averaged)]
 
     assert_same(run(2, train, backend="nccl")[0], alone(lambda: train(0)), 1e-4)
+
+
+def test_sync_batchnorm_is_refused_where_it_would_be_ignored():
+    def normed():
+        model = Net()
+        model.norm = nn.BatchNorm1d(4)
+        return model
+
+    def main(_):
+        options = {"sync_batchnorm": True, "max_steps": 1}
+        assert fit(normed(), {"tp_plan": PLAN}, **options).global_step == 1  # one replica sees the whole batch
+        with pytest.raises(ValueError, match=r"sync_batchnorm=True is not supported.*convert_sync_batchnorm"):
+            fit(normed(), {"tensor_parallel_size": 1}, **options)
+
+    run(2, main)
+
+
+def test_a_run_that_prunes_its_replicas_at_random_resumes_with_the_pruned_weights():
+    def main(_):
+        replicas, saving = {"tensor_parallel_size": 1}, c.ModelCheckpoint(".", "a", save_on_train_epoch_end=True)
+        pruning = c.ModelPruning("random_unstructured", parameter_names=["weight"], amount=0.5, verbose=0)
+        fit(pruned := Net(), replicas, callbacks=[pruning, saving], max_epochs=1)
+        pruning = c.ModelPruning("random_unstructured", parameter_names=["weight"], amount=0.5, verbose=0)
+        fit(resumed := Net(seed=1), replicas, "a.ckpt", callbacks=[pruning], max_epochs=1, enable_checkpointing=False)
+        assert_same(weights(resumed), weights(pruned))
+        return pruned.head.weight.detach()
+
+    first, second = run(2, main)
+    assert torch.equal(first, second) and (first == 0).float().mean() > 0.3

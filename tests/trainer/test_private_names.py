@@ -33,7 +33,8 @@ LIGHTNING = {
         _data_connector._requires_distributed_sampler(dataloader) _logger_connector._callback_metrics
         _signal_connector._slurm_sigusr_handler_fn(signum) _signal_connector._original_handlers
         _val_check_time_interval _last_val_time __class__._active_loop __class__._evaluation_loop
-        precision_plugin._after_closure(model,optimizer) predict_loop._predict_step""",
+        precision_plugin._after_closure(model,optimizer) predict_loop._predict_step
+        fit_loop._data_source.dataloader test_loop._data_source.dataloader predict_loop._data_source.dataloader""",
     "fit_loop": """
         _combined_loader._iterator _data_fetcher _should_reload_train_dl _last_train_dl_reload_epoch
         _load_combined_loader_states on_iteration_done""",
@@ -44,14 +45,14 @@ LIGHTNING = {
     "combined_loader": "_flattened _iterator._idx _iterator._consumed",
     "fetcher": "_batch",
     "logged_value": "_computed _forward_cache",
-    "wrapped_sampler": "dataset._sampler",
+    "wrapped_sampler": "dataset._sampler dataset.reset",
     "checkpointer": """
         _last_checkpoint_saved _monitor_candidates _link_checkpoint(trainer,filepath,linkpath)
         _ModelCheckpoint__resolve_ckpt_dir(trainer)""",
     "averager": "_average_model",
     "swa": "_average_model",
     "strategy": """
-        _timeout _launcher _device_mesh _data_parallel_size _tensor_parallel_size
+        _timeout _launcher _layer_sync _device_mesh _data_parallel_size _tensor_parallel_size
         _save_distributed_checkpoint _configure_launcher _setup_distributed""",
     "fabric_strategy": """
         _timeout _device_mesh _data_parallel_size _tensor_parallel_size _configure_launcher _setup_distributed

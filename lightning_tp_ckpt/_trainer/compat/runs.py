@@ -60,6 +60,11 @@ def has_trained(module: pl.LightningModule) -> bool:
     return trainer is not None and trainer.global_step > 0
 
 
+def syncs_layers(trainer: pl.Trainer) -> bool:
+    """Whether the Trainer was given `sync_batchnorm=True`."""
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
 def wrap_sampler_choice(trainer: pl.Trainer, wrapper: Callable[..., bool]) -> patches.Patch:
     """Lets us decide for each loader whether it gets Lightning's distributed sampler. The Trainer's flag is for all."""
     return patches.wrapped(trainer._data_connector, "_requires_distributed_sampler", wrapper)

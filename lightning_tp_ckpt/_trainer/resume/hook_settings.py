@@ -39,6 +39,7 @@ class HookSettings:
         self._assigned: dict[Path, object] = {}  # as the hooks left them
         self._at_epoch_start: set[Path] = set()
         self._times: set[Path] = set()  # readings of a clock
+        self._layers: set[Path] = set()  # a hook may put a plain tensor there, as pruning does. A new model has a layer
         self._replaced: dict[Path, object] = {}  # what a resume found on datasets and samplers
         self._compare: Callable[[], None] = lambda: None  # notes what the hooks that are running have set so far
 
@@ -51,13 +52,14 @@ class HookSettings:
         before, clocks = dict(self._attributes.walk()), [clock() for clock in _CLOCKS]
         first_paths = {id(value): path for path, value in reversed(before.items()) if type(value) not in SCALARS}
         owners = {path: before[path] for path in first_paths.values()}
+        self._layers.update(path for path, value in before.items() if isinstance(value, LAYERS))
         # The data's attributes also count if a hook changes them in place.
         marks = {path: mark(value) for path, value in before.items() if _feeds_data(path, before.get(path[:-1]))}
 
         def compare() -> None:
             for path, value in self._attributes.walk():
-                if path[:-1] not in owners or isinstance(value, LAYERS):  # a new object counts as one attribute
-                    continue
+                if path[:-1] not in owners or isinstance(value, LAYERS) or path in self._layers:
+                    continue  # a new object counts as one attribute
                 if _unchanged(value, before.get(path, _ABSENT)) and (path not in marks or marks[path] == mark(value)):
                     continue
                 if path in marks and isinstance(value, Generator) and type(before[path]) is type(value):

@@ -1,17 +1,13 @@
 """The parts of a rank's state that Lightning's checkpoint lacks. `phases.py` says when each is saved and restored."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 import lightning.pytorch as pl
-import torch
 
-from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._checkpoint.metadata import Saved
-from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._trainer.resume.attributes import Attributes, UnsavedChanges
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
 from lightning_tp_ckpt._trainer.resume.early_end import EarlyEnd
@@ -19,6 +15,7 @@ from lightning_tp_ckpt._trainer.resume.hook_settings import HookSettings
 from lightning_tp_ckpt._trainer.resume.logged_values import LoggedValues
 from lightning_tp_ckpt._trainer.resume.position import Position
 from lightning_tp_ckpt._trainer.resume.step_state import PendingGradients, StepState
+from lightning_tp_ckpt._training.run import TrainingRun
 
 _REWINDING = ("random", "counts", "data", "logged", "step")  # recorded before each optimizer step, so they are cheap
 
@@ -35,14 +32,14 @@ class Part(Protocol):
 class RunParts:
     """Holds the parts, and collects the ways in which a resumed run differs from the unbroken one."""
 
-    def __init__(self, trainer: pl.Trainer, dims: ParallelDims, stack: contextlib.ExitStack) -> None:
-        self._world = dims.world
+    def __init__(self, trainer: pl.Trainer, run: TrainingRun, stack: contextlib.ExitStack) -> None:
+        self._world = run.dims.world
         self.loaded: Saved = {}  # this rank's record, from the resume until its first batch
         self.must_report = False
         self._differences: list[str] = []
         self.differ = self._differences.append
-        self.random = _Generators(trainer.strategy.root_device)
-        self.data = TrainingData(trainer, dims.readers, self.differ)
+        self.random = run.streams
+        self.data = TrainingData(trainer, run.dims.readers, self.differ)
         self.attributes = Attributes(trainer, self.data)
         self.settings = HookSettings(trainer, self.attributes, self.differ)
         self.data.context.undoing_hooks = self.settings.undone
@@ -90,29 +87,6 @@ class RunParts:
                 f"Training had changed {format_list(names, 16)}, which the checkpoint does not restore. If the run "
                 "depends on such a value, keep it in a buffer, a state_dict or on_save_checkpoint."
             )
-
-
-class _Generators:
-    """The global random generators."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._before_validation: generators.State | None = None
-
-    def record(self, at: Position | None = None) -> generators.State:
-        return self._before_validation or generators.capture(self._device)
-
-    def restore(self, saved: generators.State) -> None:
-        generators.restore(saved, self._device)
-
-    @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Surrounds a validation, so that training draws the same however often a validation is run."""
-        try:
-            with generators.set_aside(self._device) as self._before_validation:
-                yield
-        finally:
-            self._before_validation = None
 
 
 class _EpochCounts:

@@ -12,13 +12,13 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.trees import map_tensors, walk
 from lightning_tp_ckpt._checkpoint.metadata import Saved, metadata_of
 from lightning_tp_ckpt._comm.control.group import ControlGroup
-from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._trainer.compat import data, loop_logs, loops
 from lightning_tp_ckpt._trainer.resume import streams
 from lightning_tp_ckpt._trainer.resume.early_end import check_schedulers
 from lightning_tp_ckpt._trainer.resume.parts import RunParts
 from lightning_tp_ckpt._trainer.resume.phases import FitPhases
 from lightning_tp_ckpt._trainer.resume.values import is_data, say
+from lightning_tp_ckpt._training.run import TrainingRun
 
 _DIFFERENCES = {  # by the field of a record that reports them
     "repeats": "it was saved while gradients were accumulating, so the last {} batches run again, and so does whatever "
@@ -37,8 +37,8 @@ class ResumeState:
     and resumes as Lightning does them.
     """
 
-    def __init__(self, trainer: pl.Trainer, dims: ParallelDims, stack: contextlib.ExitStack) -> None:
-        self._trainer, self._dims = trainer, dims
+    def __init__(self, trainer: pl.Trainer, run: TrainingRun, stack: contextlib.ExitStack) -> None:
+        self._trainer, self._dims = trainer, run.dims
         self._phases: FitPhases | None = None
         if absent := [name for module in (loops, loop_logs, data) for name in module.missing_names(trainer)]:
             rank_zero_only(log.warning)(
@@ -47,7 +47,7 @@ class ResumeState:
                 "version of Lightning that this release supports."
             )
         else:
-            self._phases = FitPhases(trainer, RunParts(trainer, dims, stack), stack)
+            self._phases = FitPhases(trainer, RunParts(trainer, run, stack), stack)
 
     def entry(self, control: ControlGroup, checkpoint: Saved) -> Saved:
         """Returns the fields that a resume needs in our entry of `checkpoint`. Every rank calls it."""
@@ -78,6 +78,8 @@ class ResumeState:
             return
         parts, saved = phases.parts, streams.own_record(entry, self._dims, self._trainer.strategy.root_device)
         parts.must_report = True
+        if parts.random.are_several and (seed := saved["random"].get("shared_seed")) is not None:
+            parts.random.shared_seed = seed
         if entry["mesh"] != self._dims.sizes:
             layouts = f"{entry['mesh']}, not {self._dims.sizes}"
             say(f"The checkpoint was saved on the layout {layouts}: random draws could not be restored")

@@ -94,7 +94,7 @@ def own_record(entry: Saved, dims: ParallelDims, device: torch.device) -> Saved:
         with generators.set_aside(device):
             generators.restore(record["random"], device)
             randomness.branch(dims.stream, device)
-            record["random"] = generators.capture(device)
+            record["random"] = record["random"] | generators.capture(device)
     return record
 
 

@@ -26,6 +26,7 @@ from lightning_tp_ckpt._sharding.dtensors import gather_whole, is_below_compiler
 from lightning_tp_ckpt._sharding.layout import local, wrap_like
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import GradientDriver, driver_of
+from lightning_tp_ckpt._training.randomness import as_first
 
 _ELEMENTWISE = frozenset(
     f"torch.optim.{name}"
@@ -148,9 +149,11 @@ def _run_step(optimizer: Optimizer, own_step: Callable[..., object], args: Argum
             if driver is not None and loss is not None and isinstance(optimizer, torch.optim.LBFGS):
                 loss = _mean(loss, driver.dims.replicas, parameters[0].device)  # so that the replicas search alike
             complete_gradients()
-            return loss
-        finally:  # the optimizer may catch an error and go on
-            updating.enter_context(_updating(optimizer, sharded))
+        except BaseException:  # the optimizer may catch it and go on. The other replicas may not have it
+            updating.enter_context(_updating(optimizer, sharded, None))
+            raise
+        updating.enter_context(_updating(optimizer, sharded, driver))
+        return loss
 
     with updating:
         if args and callable(args[0]):
@@ -159,13 +162,13 @@ def _run_step(optimizer: Optimizer, own_step: Callable[..., object], args: Argum
             kwargs = kwargs | {"closure": functools.partial(evaluate, kwargs["closure"])}
         else:
             complete_gradients()
-        updating.enter_context(_updating(optimizer, sharded))
+        updating.enter_context(_updating(optimizer, sharded, driver))
         return own_step(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _updating(optimizer: Optimizer, sharded: Sequence[Tensor]) -> Iterator[None]:
-    """Surrounds the optimizer's own code, to which its parameters and state are whole tensors."""
+def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientDriver | None) -> Iterator[None]:
+    """Surrounds the optimizer's own code. Its parameters and state are whole tensors, and replicas draw one noise."""
     home, before = type(optimizer).step.__module__, (THREAD.in_step, THREAD.meets)
     has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
     THREAD.in_step, THREAD.meets = True, has_hooks or not home.startswith(("torch.", "transformers."))
@@ -174,7 +177,11 @@ def _updating(optimizer: Optimizer, sharded: Sequence[Tensor]) -> Iterator[None]
     if sharded and not takes_shares:
         _mark_state(optimizer, sharded)
     try:
-        with _on_shares(optimizer, sharded) if takes_shares else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if driver is not None and THREAD.meets:
+                stack.enter_context(as_first(driver.dims.replicas, torch.device(driver.dims.mesh.device_type)))
+            if takes_shares:
+                stack.enter_context(_on_shares(optimizer, sharded))
             yield
     finally:
         THREAD.in_step, THREAD.meets = before

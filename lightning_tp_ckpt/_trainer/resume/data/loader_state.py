@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.compat.data import wrapped_sampler
+from lightning_tp_ckpt._trainer.compat.shared_draws import sampler_lists
 from lightning_tp_ckpt._trainer.resume.values import digest, is_data
 
 EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
@@ -31,7 +32,8 @@ def parts_of(loader: object) -> list[Any]:
     """Lists the loader, its dataset and its samplers. A checkpoint names them by their places here."""
     dataset, sampler, batches = (getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler"))
     parts = [loader, dataset, sampler, batches, getattr(batches, "sampler", None), wrapped_sampler(sampler)]
-    return [None if any(part is other for other in parts[:n]) else part for n, part in enumerate(parts)] + _in(dataset)
+    once = [None if any(part is other for other in parts[:n]) else part for n, part in enumerate(parts)]
+    return [*once, *_in(dataset), *sampler_lists(loader)]
 
 
 def _in(dataset: Any) -> list[object]:
