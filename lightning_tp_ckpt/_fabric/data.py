@@ -1,26 +1,22 @@
 """Gives the ranks of one replica the same batches."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
-from lightning_tp_ckpt._trainer.compat.shared_draws import order_alike
+from lightning_tp_ckpt._trainer.compat.shared_draws import order_alike, seed_workers
 from lightning_tp_ckpt._training.batches import BatchSync
 from lightning_tp_ckpt._training.run import TrainingRun
 
 
 def for_replica(loader: DataLoader[Any], run: TrainingRun) -> DataLoader[Any]:
     order_alike(loader, run.streams)
-    if not run.dims.same_batch:
-        return loader
-    if getattr(loader.worker_init_fn, "func", None) is pl_worker_init_function:  # Fabric seeds workers by global rank
-        loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=run.dims.readers.index)
-    return loader if run.batch_sync is None else cast(DataLoader[Any], _SyncedLoader(loader, run.batch_sync))
+    seed_workers(loader, run.dims.readers.index)
+    sync = run.dims.same_batch and run.batch_sync
+    return cast(DataLoader[Any], _SyncedLoader(loader, sync)) if sync else loader
 
 
 def unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:

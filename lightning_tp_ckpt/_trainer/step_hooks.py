@@ -116,8 +116,9 @@ class StepHooks(ModelParallelStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        if self._training is not None:
-            shared_draws.order_alike(dataloader, self._training.streams)
+        if (run := self._training) is not None:
+            shared_draws.order_alike(dataloader, run.streams)
+            shared_draws.seed_workers(dataloader, run.dims.readers.index * run.dims.tensor.size)
         return dataloader
 
     @override

@@ -75,6 +75,24 @@ def test_a_split_in_the_loaders_hook_is_one_devices_also_after_a_resume_without_
     assert after[0] == after[1]
 
 
+def test_workers_that_lightning_seeds_draw_alike_within_a_replica():
+    class Augmenting(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return np.random.randint(24)
+
+        def __len__(self):
+            return 12
+
+    def main(_):
+        L.seed_everything(0, workers=True)
+        model = Reader(lambda: DataLoader(Augmenting(), batch_size=3, num_workers=1))
+        fit(model, {"tensor_parallel_size": 2, "tp_plan": PLAN, "sync_batches": False}, max_epochs=1)
+        return model.seen
+
+    seen = run(4, main)
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+
+
 class Drawing(Net):
     """Draws as layer-wise sampling, restarted adapters and noisy gradients do."""
 

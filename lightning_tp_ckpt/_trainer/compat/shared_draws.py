@@ -5,6 +5,7 @@ Lightning counts on equal seeds for that, and our replicas draw different number
 
 import contextlib
 import functools
+import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import lightning.pytorch as pl
 import numpy as np
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSamplerWrapper
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -23,7 +25,7 @@ from lightning_tp_ckpt._training.run import TrainingRun
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_after_backward", "on_train_batch_end")
 _HOOKS = ("configure_optimizers", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end")
-_HOOKS += ("on_before_optimizer_step", "configure_gradient_clipping", *_BATCH_HOOKS)
+_HOOKS += ("on_before_optimizer_step", "configure_gradient_clipping", "on_validation_end", *_BATCH_HOOKS)
 
 
 def watch(trainer: pl.Trainer, run: TrainingRun, stack: contextlib.ExitStack) -> None:
@@ -53,6 +55,14 @@ def watch(trainer: pl.Trainer, run: TrainingRun, stack: contextlib.ExitStack) ->
         for name in () if isinstance(owner, Checkpoint | ProgressBar) else _HOOKS:
             if is_overridden(name, owner):
                 stack.enter_context(patches.wrapped(owner, name, functools.partial(call, name, f"{kind} {seen[kind]}")))
+
+
+def seed_workers(loader: Any, rank: int) -> None:
+    """Has `seed_everything(workers=True)` go by a `rank` that a replica's ranks share, and not by the global one."""
+    if os.environ.get("PL_SEED_WORKERS") == "1" and hasattr(loader, "worker_init_fn"):
+        own = loader.worker_init_fn
+        if own is None or getattr(own, "func", None) is pl_worker_init_function:
+            loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=rank)
 
 
 def sampler_lists(loader: object) -> list[Any]:

@@ -19,7 +19,7 @@ from torchmetrics import Metric
 
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.trees import walk
-from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, generator_state
+from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, follows_from_epoch, generator_state
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
 from lightning_tp_ckpt._trainer.resume.values import SCALARS, checksum
 
@@ -135,7 +135,8 @@ class UnsavedChanges:
         """Leaves out what has a state of its own, and the settings of libraries' layers unless a hook may set them."""
         if isinstance(owner, nn.Module):
             return members(owner) if self._is_thorough or not _is_library(owner) else {**owner._modules}
-        return {} if isinstance(owner, DataLoader) and isinstance(owner, Stateful) else members(owner)
+        has_state = isinstance(owner, DataLoader) and isinstance(owner, Stateful)
+        return {} if has_state or follows_from_epoch(owner) else members(owner)
 
     def record(self, at: object) -> list[tuple[Path, int | None]]:
         if self._at_start is None:
@@ -148,7 +149,7 @@ class UnsavedChanges:
             is_covered = any(prefix in changed or prefix in self._saved_elsewhere for prefix in prefixes)
             if not is_covered and is_member_name(self._attributes.owner(path), path[-1]):
                 changed[path] = _checksum(value)
-        return list(changed.items())
+        return [(path, value) for path, value in changed.items() if path[:-1] != ("loaders",)]  # those are rebuilt
 
     def restore(self, saved: list[tuple[Path, int | None]]) -> None:
         """Only notes those that differ now. Where there is no checksum, an owner that loads a state is trusted."""

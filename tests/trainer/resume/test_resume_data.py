@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from support.ranks import run
+from support.ranks import logged, run
 from support.resuming import Stream, Tiny, check_every_resume, train
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -308,3 +308,14 @@ def test_draws_in_the_persistent_workers_of_a_validation_are_named(dataset, warn
         return train(Validated(), ckpt_path=path, max_epochs=2)[1]
 
     assert ["validation loader's persistent workers" in line for line in run(1, main)[0]] == [True] * warnings
+
+
+def test_a_loader_that_is_rebuilt_is_not_named_as_lost():
+    def main(_):
+        files, _ = train(Tiny(), ".", ["on_train_batch_end"], max_epochs=2, reload_dataloaders_every_n_epochs=1)
+        with logged() as lines:
+            train(Tiny(), ckpt_path=[*files][2], max_epochs=2, reload_dataloaders_every_n_epochs=1)
+        return [line for line in lines if "Training had changed" in line]
+
+    (line,) = run(1, main)[0]
+    assert line.startswith("Training had changed module.steps, which")

@@ -24,8 +24,10 @@ EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
-# Their order follows from their epoch, and a state that they load would also cut every later epoch short.
-_STATE_IS_NO_USE = ("torchdata", "datasets")
+
+def follows_from_epoch(part: object) -> bool:
+    """Whether its order follows from its epoch, and a state that it loaded would also cut every later epoch short."""
+    return isinstance(part, Stateful) and type(part).__module__.partition(".")[0] in ("torchdata", "datasets")
 
 
 def parts_of(loader: object) -> list[Any]:
@@ -88,7 +90,7 @@ class LoaderState:
         self._stateful = {
             number: part
             for number, part in enumerate(() if isinstance(loader, Stateful) else self._parts)
-            if isinstance(part, Stateful) and type(part).__module__.partition(".")[0] not in _STATE_IS_NO_USE
+            if isinstance(part, Stateful) and not follows_from_epoch(part)
         }
         self._epochs = {  # with their values now
             (number, name): getattr(part, name)

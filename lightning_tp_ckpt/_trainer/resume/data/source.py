@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.resume.data import sample_order
-from lightning_tp_ckpt._trainer.resume.data.loader_state import LoaderState
+from lightning_tp_ckpt._trainer.resume.data.loader_state import LoaderState, follows_from_epoch
 from lightning_tp_ckpt._trainer.resume.data.worker_state import LOST, WorkerStates
 from lightning_tp_ckpt._trainer.resume.values import Differ, checksum, say
 
@@ -193,7 +193,8 @@ class DataSource:
                 self._may_be_spent = self._load_parts(saved)
         if not same_replicas and (saved["parts"] or (has_state and saved["pass"]["order"] is None)):
             self._differs("does not get its saved state, which is for other replicas")
-        if saved["has_workers"] and not has_state and isinstance(getattr(self.loader, "dataset", None), Stateful):
+        dataset = getattr(self.loader, "dataset", None)
+        if saved["has_workers"] and not has_state and isinstance(dataset, Stateful) and not follows_from_epoch(dataset):
             self._differs("cannot ask persistent workers for their dataset's state, as a StatefulDataLoader can")
         self._state.set_own_states(saved["generators"])
         self._restored = saved if same_replicas else None
