@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_tp_ckpt._base.errors import CheckpointError, explain
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._comm.control.lockstep import Lockstep
 from lightning_tp_ckpt._trainer.compat import patches, runs, steps
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 
 _UPDATING_HOOKS = ("optimizer_step", "lr_scheduler_step")
 _TORN = "the run failed in the middle of an update of the weights"

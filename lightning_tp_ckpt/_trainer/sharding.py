@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.errors import format_list
@@ -18,6 +17,7 @@ from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.shard_model import ShardedModel, has_shards, shard_model
 from lightning_tp_ckpt._parallel.tp_plan import describe_unmatched
 from lightning_tp_ckpt._trainer.compat import averaging, patches, runs
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 
 _SHARDED = "_tp_ckpt_sharded"
 _LENGTHS = {

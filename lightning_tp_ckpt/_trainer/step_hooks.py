@@ -10,7 +10,6 @@ import torch.distributed as dist
 from lightning.fabric.utilities.types import ReduceOp
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
@@ -25,6 +24,7 @@ from lightning_tp_ckpt._parallel.whole.moves import gathered
 from lightning_tp_ckpt._parallel.whole.tensor import CutActivation
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
 from lightning_tp_ckpt._trainer.compat import patches, shared_draws, steps
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._trainer.sharding import refuse_uneven_loops
 from lightning_tp_ckpt._training import metrics
 from lightning_tp_ckpt._training.clipping import parameters_of

@@ -201,6 +201,11 @@ class GradientDriver:
         """Returns the models that are still there, oldest first."""
         return [own for own in driven_models() if own.driver is self]
 
+    def meet(self, what: str) -> None:
+        """Precedes the calls that would wait for good if a replica had skipped `what`, as by a random choice."""
+        if self.dims.replicas.size > 1:
+            meet_routinely(what, self.dims.replicas.group)
+
     def _is_largest(self, own: DrivenModel) -> bool:
         return own.number == self._sizes.index(max(self._sizes))
 
@@ -271,6 +276,7 @@ class GradientDriver:
         models = self.models()
         if sum(own.blocked for own in models) == len(self._sizes):
             return
+        self.meet("a backward pass")
         due = [1.0]
         if not self._in_trainer:  # a replica may have used fewer models, or already freed one that is not needed
             changed = {own.number for own in models if own.changed and not own.blocked}
@@ -319,6 +325,7 @@ class GradientDriver:
         return found, parameters
 
     def _complete(self, by_model: dict[DrivenModel, list[Tensor]], others: Sequence[Tensor]) -> None:
+        self.meet("a step or a clipping of gradients")
         for own, held in by_model.items():
             own.complete(held)
         self._others.complete(others[::-1])

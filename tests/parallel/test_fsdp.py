@@ -304,6 +304,13 @@ def test_mistakes_are_named_on_every_rank():
         def forward(self, tokens):
             return self.head(self.blocks[self.global_rank // 2](self.embed(tokens)))
 
+    class Repeating(Net):
+        def forward(self, tokens):
+            with torch.no_grad():
+                for _ in range(self.global_rank // 2):
+                    super().forward(tokens)
+            return super().forward(tokens)
+
     class OwnFsdp(Net):
         plan = None
 
@@ -324,6 +331,9 @@ def test_mistakes_are_named_on_every_rank():
         assert "own code calls fully_shard" in refusal(OwnFsdp(), HSDP)
         for model in (Dropping(), Odd()):
             assert "they have called different modules" in refusal(model, WITH_TP)
+        for kind in (Dropping, Repeating):
+            (own := type("Own", (kind, OwnFsdp), {})()).plan = PLAN
+            assert "they have called different modules" in refusal(own, {"tensor_parallel_size": 2})
         uneven = torch.utils.data.DataLoader(tokens()[0, :3])
         predict = trainer(WITH_TP, use_distributed_sampler=True).predict
         assert "the same number of batches, and these have [2], [1]" in failure(predict, Net(), uneven, kind=ValueError)

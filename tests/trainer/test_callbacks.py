@@ -195,3 +195,14 @@ def test_a_run_that_prunes_its_replicas_at_random_resumes_with_the_pruned_weight
 
     first, second = run(2, main)
     assert torch.equal(first, second) and (first == 0).float().mean() > 0.3
+
+
+def test_a_lambda_callback_takes_any_callable():
+    def main(_):
+        calls = []
+        counting = type("Counting", (), {"__call__": lambda *given: calls.append(given)})()
+        hooks = c.LambdaCallback(on_train_epoch_end=counting, on_train_batch_start=counting)
+        fit(Net(), {"tensor_parallel_size": 1}, callbacks=[hooks], max_epochs=1, enable_checkpointing=False)
+        return len(calls)
+
+    assert run(2, main) == [5, 5]

@@ -49,7 +49,7 @@ CASES = {
     "between steps": ({}, "on_train_batch_end", predict, "model without gradients needs every rank"),
     "inside a step": ({}, "on_after_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
     "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
-    "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under fsdp_size needs every rank"),
+    "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under FSDP2 needs every rank"),
     "a hook in a pass": ({}, "on_train_batch_end", hook_in_a_pass, "blocks.1 after a change to its hooks, modules"),
     "eval mode": ({}, "on_train_batch_end", lambda m: m.eval(), "in eval mode needs every rank"),
     "a new form of call": ({}, "on_train_batch_end", freeze_start, "the first call of blocks.0 in this mode, with"),
@@ -67,6 +67,25 @@ def test_in_a_hook_of_a_trainer(options, hook, action, text):
     def main(_):
         with pytest.raises(RuntimeError, match=text):
             fit(type("Logging", (Net,), {hook: on_rank_zero})(), {"tp_plan": PLAN} | options, max_steps=2)
+
+    run(2, main, **PATIENT)
+
+
+@pytest.mark.parametrize(
+    ("passes", "steps", "text"), [(2, 1, "a backward pass"), (1, 2, "a step or a clipping of gradients")]
+)
+def test_a_replica_that_makes_one_more_pass_or_step(passes, steps, text):
+    class Manual(Net):
+        def training_step(self, batch, _):
+            for _ in range(passes if self.global_rank else 1):
+                self.manual_backward(self.loss(batch))
+            for _ in range(steps if self.global_rank else 1):
+                self.optimizers().step()
+
+    def main(_):
+        (model := Manual()).automatic_optimization = False
+        with pytest.raises(RuntimeError, match=f"{text} needs every rank|came for {text}"):
+            fit(model, {"tensor_parallel_size": 1}, max_epochs=1)
 
     run(2, main, **PATIENT)
 

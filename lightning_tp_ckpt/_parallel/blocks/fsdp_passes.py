@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from isal.isal_zlib import crc32
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -20,7 +19,7 @@ from lightning_tp_ckpt._base.names import is_scripted
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._parallel.styles.layers import is_linear
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import drop_failed_backward, groups_of, has_failed_backward, reshard
-from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
+from lightning_tp_ckpt._parallel.whole.fsdp_patches import require_same_path
 from lightning_tp_ckpt._sharding.layout import local
 
 _ATTRIBUTE = "_tp_ckpt_fsdp"
@@ -46,10 +45,9 @@ class FsdpPasses:
         self._state = root._get_fsdp_state()
         self._groups = [group for unit in self._units for group in groups_of(unit._get_fsdp_state())]
         self._records = [record for group in self._groups for record in group.fsdp_params]
-        self._numbers = {block: number for number, block in enumerate(blocks)}
+        self._blocks = set(blocks)
         self._calls: list[nn.Module] = []  # those under way
         self._pass: contextlib.ExitStack | None = None
-        self._path = 0  # a checksum of the blocks called since the replicas last compared them
         self._dtype: torch.dtype | None = None
         self._is_set_up = self._has_run_backward = False
         self._zeros: dict[Any, Hashable] = {}  # the parameters whose gradients no pass on this replica has added to
@@ -70,8 +68,8 @@ class FsdpPasses:
         """Hooks the module, and those in it up to the blocks, if they have weights. Returns whether it has."""
         if is_scripted(module):
             return False
-        inner = [] if module in self._numbers else [self._hook(child) for child in module.children()]
-        if not (module in self._numbers or any(inner) or any(p is not None for p in module._parameters.values())):
+        inner = [] if module in self._blocks else [self._hook(child) for child in module.children()]
+        if not (module in self._blocks or any(inner) or any(p is not None for p in module._parameters.values())):
             return False
         if self._enter not in module._forward_pre_hooks.values():
             run_first(module.register_forward_pre_hook(self._enter))
@@ -132,10 +130,8 @@ class FsdpPasses:
         if not self._units:
             return
         self._calls.append(module)
-        if len(self._calls) == 1 or module in self._numbers:
-            self._require_same_path(self._numbers.get(module, "root"))
         if len(self._calls) == 1:
-            self._begin_pass(gathers_root=module not in self._numbers)
+            self._begin_pass(gathers_root=module not in self._blocks)
 
     def _begin_pass(self, *, gathers_root: bool) -> None:
         self._drop_failed_backward()
@@ -169,7 +165,7 @@ class FsdpPasses:
     def _finish(self, module: nn.Module, _: object, output: object) -> None:
         if len(self._calls) == 1:
             self._end_pass(output)
-            self._require_same_path("end", now=True)
+            require_same_path(self._dims.sharers.group, "end")
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, *_: object) -> None:
@@ -185,27 +181,10 @@ class FsdpPasses:
                 if self._state._training_state.name == "FORWARD":
                     self._state._post_forward(self._root, (), output)
 
-    def _require_same_path(self, step: int | str, *, now: bool = False) -> None:
-        """Replicas that gather different blocks would mix their weights, or wait for each other.
-
-        A GPU's host does not wait for a gather, so there it is enough to compare between passes.
-        """
-        self._path = crc32(str(step).encode(), self._path)
-        if not now and self._dims.mesh.device_type != "cpu":
-            return
-        path, self._path = self._path, 0
-        if not meet_routinely("a call of a model under fsdp_size", self._dims.sharers.group, path)[0]:
-            raise ValueError(
-                "with fsdp_size, the replicas gather weights together, but they have called different modules. Make "
-                "them all call the same ones: turn layerdrop off, and give a part that a batch skips a dummy input."
-            )
-
     # The backward pass
 
     def _before_unit(self, pre_backward: Callable[..., None], *args: object) -> None:
-        if not self._has_run_backward:
-            self._require_same_path("backward", now=True)
-            self._has_run_backward = True
+        self._has_run_backward = True
         pre_backward(*args)
 
     def _reduce(self, group: Any, post_backward: Callable[..., None], *args: object) -> None:

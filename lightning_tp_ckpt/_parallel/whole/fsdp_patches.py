@@ -1,14 +1,18 @@
 """Makes FSDP2 train as one device does when its passes do not come in neat pairs.
 
 It leaves gathered copies in a root from the forward pass to the backward pass, keeps gradients on them while they
-accumulate, and expects no pass to raise. None of this can be hooked, so methods of torch are wrapped for good.
+accumulate, and expects all replicas to call the same units and no pass to raise. None of this can be hooked, so methods
+of torch are wrapped for good.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from isal.isal_zlib import crc32
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
@@ -16,8 +20,47 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.hooks import wrap_method
 from lightning_tp_ckpt._parallel.whole import fsdp_copies as copies
-from lightning_tp_ckpt._parallel.whole.meeting import meet
+from lightning_tp_ckpt._parallel.whole.meeting import meet, meet_routinely
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor
+
+# By the name of the replicas' group:
+_called = defaultdict[str, list[str]](list)  # the units, since the replicas last compared them
+_backward_pass: dict[str, int] = {}  # the latest one that has reached a unit
+
+
+def require_same_path(replicas: dist.ProcessGroup, step: str, *, now: bool = True) -> None:
+    """Replicas that gather different units would mix their weights, or wait for each other.
+
+    Without `now` they compare once a step comes again, in the next pass. That is enough where the host does not wait
+    for a gather, as on a GPU.
+    """
+    (path := _called[replicas.group_name]).append(step)
+    if not now and path.count(step) == 1:
+        return
+    del _called[replicas.group_name]
+    if not meet_routinely("a call of a model under FSDP2", replicas, crc32(" ".join(path).encode()))[0]:
+        raise ValueError(
+            "under FSDP2, the replicas gather weights together, but they have called different modules. Make them all "
+            "call the same ones: turn layerdrop off, make other random choices with a generator that they seed alike, "
+            "and give a part that a batch skips a dummy input."
+        )
+
+
+def _replicas_of(group: Any) -> list[dist.ProcessGroup]:
+    """Returns those that must run the unit too: to gather it, and then those of HSDP, to average its gradients."""
+    if not isinstance(group.fsdp_params[0].sharded_param, WholeTensor):  # it is not of a model of ours
+        return []
+    names = "shard_process_group", "replicate_process_group"
+    return [getattr(group.mesh_info, name) for name in names if hasattr(group.mesh_info, name)]
+
+
+def _note_call(group: Any) -> None:
+    """A replica may evaluate a unit that is gathered by itself, and HSDP's groups may evaluate different ones."""
+    concerned = _replicas_of(group)
+    if not torch.is_grad_enabled():
+        concerned = [] if group.is_unsharded else concerned[:1]
+    for replicas in concerned:
+        require_same_path(replicas, group.fsdp_params[0].sharded_param.whole_name, now=group.device.type == "cpu")
 
 
 @functools.cache
@@ -38,6 +81,8 @@ def _begin_forward(method: Callable[..., Any], state: Any, /, *args: Any) -> Any
             name = stale.sharded_param.whole_name
             meet(f"gathering {name} anew, after a write to it,", [stale.mesh_info.shard_process_group])
             group.reshard()
+        if torch._C._current_graph_task_id() < 0:  # else it is recomputed
+            _note_call(group)
     result = method(state, *args)
     copies.note_forward(state)
     return result
@@ -52,6 +97,10 @@ def _begin_backward(method: Callable[..., None], group: Any, /, *args: Any) -> N
                     f"{record.sharded_param.whole_name} is under FSDP2, through which a loss cannot be differentiated "
                     "twice. Leave that part of the model out of FSDP2."
                 )
+    for replicas in _replicas_of(group):
+        if _backward_pass.get(replicas.group_name) != (number := torch._C._current_graph_task_id()):
+            _backward_pass[replicas.group_name] = number
+            require_same_path(replicas, "backward")
     method(group, *args)
 
 

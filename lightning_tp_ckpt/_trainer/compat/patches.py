@@ -11,6 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator
 
 import lightning
+from lightning.pytorch.utilities import model_helpers
 
 Patch = contextlib.AbstractContextManager[None]
 
@@ -27,6 +28,11 @@ def missing(target: object, paths: str) -> list[str]:
         except AttributeError:
             absent.append(f"{type(target).__name__}.{path}")
     return absent
+
+
+def is_overridden(hook: str, owner: object) -> bool:
+    """Lightning's own test fails on a hook that is set on the instance and is no function, as a `LambdaCallback`'s."""
+    return callable(vars(owner).get(hook)) or model_helpers.is_overridden(hook, owner)
 
 
 def assign(target: object, name: str, value: object) -> None:

@@ -16,10 +16,10 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSamplerWrapper
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._trainer.compat import patches
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._training.randomness import RandomStreams, as_first
 from lightning_tp_ckpt._training.run import TrainingRun
 

@@ -10,7 +10,6 @@ import lightning.pytorch as pl
 import numpy as np
 from isal.isal_zlib import crc32
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -19,6 +18,7 @@ from torchmetrics import Metric
 
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.trees import walk
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, follows_from_epoch, generator_state
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
 from lightning_tp_ckpt._trainer.resume.values import SCALARS, checksum

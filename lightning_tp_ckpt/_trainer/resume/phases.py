@@ -22,14 +22,13 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_tp_ckpt._base.errors import explain, format_list
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.compat import loops
 from lightning_tp_ckpt._trainer.compat.decisions import is_accumulating
 from lightning_tp_ckpt._trainer.compat.loops import HookOwner, call_hook, hook_owners, skipping
-from lightning_tp_ckpt._trainer.compat.patches import wrapped
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden, wrapped
 from lightning_tp_ckpt._trainer.resume.parts import RunParts
 from lightning_tp_ckpt._trainer.resume.position import Phase, Position, without_bars
 from lightning_tp_ckpt._trainer.resume.values import is_data, packed, unpacked

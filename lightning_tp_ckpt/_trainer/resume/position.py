@@ -5,10 +5,10 @@ from typing import Literal
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, WeightAveraging
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_tp_ckpt._trainer.compat import loops
 from lightning_tp_ckpt._trainer.compat.loops import HookOwner
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 
 Phase = Literal["before_epoch", "before_batch", "after_step", "after_validation", "epoch_end"]
 

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.distributed.checkpoint.stateful import Stateful
 
 from lightning_tp_ckpt._base import generators
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._trainer.compat.data import FitLoaders
-from lightning_tp_ckpt._trainer.compat.patches import replaced
+from lightning_tp_ckpt._trainer.compat.patches import is_overridden, replaced
 from lightning_tp_ckpt._trainer.resume.data.source import DataSource, SourceContext
 from lightning_tp_ckpt._trainer.resume.data.validation import ValidationData
 from lightning_tp_ckpt._trainer.resume.position import Position
