@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -64,7 +65,8 @@ class Gradients:
                 is_outside = mesh is None or mesh.get_coordinate() is None
                 kinds[kind] = [], [] if is_outside else [mesh.get_group(axis) for axis in axes]  # type: ignore[union-attr]
             kinds[kind][0].append(local(grad))
-        self._kinds = list(kinds.values())  # slices, and the groups that hold the other slices
+        # Slices, and the groups that hold the other slices. The ranks may list the parameters in different orders.
+        self._kinds = [kinds[kind] for kind in sorted(kinds, key=_in_words)]
 
     @torch.no_grad()
     def norm_over(self, stages: Peers, order: float, device: torch.device | str) -> Tensor:
@@ -81,7 +83,7 @@ class Gradients:
             raise ValueError(f"norm_type must be positive or inf, not {order}")
         if not self._kinds:
             return torch.zeros(())
-        first, parts = self._kinds[0][0][0], []
+        first, parts = max((shares[0] for shares, _ in self._kinds), key=lambda t: (not t.is_cpu, t.itemsize)), []
         for shares, groups in self._kinds:
             values = [share.coalesce().values() if share.is_sparse else share for share in shares]
             values = [value for value in values if value.numel()] or [values[0].new_zeros(1)]
@@ -102,6 +104,11 @@ class Gradients:
         for shares, _ in self._kinds:
             torch._foreach_clamp_min_(shares, -limit)
             torch._foreach_clamp_max_(shares, limit)
+
+
+def _in_words(kind: Any) -> str:
+    mesh, *rest, device = kind
+    return repr((mesh and (mesh.mesh_dim_names, mesh.shape), *rest, device.type))
 
 
 def joint_norm(norms: Tensor, order: float, groups: Iterable[dist.ProcessGroup] = ()) -> Tensor:

@@ -86,7 +86,7 @@ class DrivenModel:
 
     def trainable(self) -> bytes:
         """Tells for each parameter whether it requires a gradient."""
-        return bytes(parameter.requires_grad for parameter in self._held())
+        return bytes(parameter.requires_grad for parameter in self.held())
 
     def agree_on_trainable(self, peers: Peers) -> None:
         """Has the peers meet if parameters were frozen or thawed. A backend crashes on messages of different sizes."""
@@ -126,15 +126,16 @@ class DrivenModel:
 
         Other tensors may be shown in their places: by FSDP2 until the backward pass, and by `functional_call`.
         """
-        own = {id(parameter): parameter for parameter in self._held() if is_parameter(parameter)}
+        own = {id(parameter): parameter for parameter in self.held() if is_parameter(parameter)}
         return [*reversed(own.values()), *(parameter for parameter in self.extra() if id(parameter) not in own)]
 
     def among(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Returns those of `parameters` that are this model's."""
-        own = set(map(id, itertools.chain(self._held(), self.extra())))
+        own = set(map(id, itertools.chain(self.held(), self.extra())))
         return [parameter for parameter in parameters if id(parameter) in own]
 
-    def _held(self) -> Iterator[Tensor]:
+    def held(self) -> Iterator[Tensor]:
+        """Yields what is in the places of the parameters, in the model's order."""
         shown = (p for module in self._owners for p in module._parameters.values() if p is not None)
         return map(parameter_behind, shown) if self._units else shown
 

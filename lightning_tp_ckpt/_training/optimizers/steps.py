@@ -28,6 +28,7 @@ from lightning_tp_ckpt._sharding.dtensors import gather_whole, is_below_compiler
 from lightning_tp_ckpt._sharding.layout import local, wrap_like
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import GradientDriver, driver_of
+from lightning_tp_ckpt._training.optimizers.order import follow_first_order
 from lightning_tp_ckpt._training.randomness import as_first
 
 _ELEMENTWISE = frozenset(
@@ -134,7 +135,9 @@ def _run_step(optimizer: Optimizer, own_step: Callable[..., object], args: Argum
     """Runs a step on complete gradients. Its closure runs as any other code of the user's does."""
     parameters, is_inner = parameters_of(optimizer), THREAD.in_step
     driver = None if is_inner else vars(optimizer).get(_DRIVER) or driver_of(parameters)
-    sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
+    if driver is not None:
+        follow_first_order(optimizer, driver)
+    sharded = [parameter for parameter in parameters_of(optimizer) if isinstance(parameter, DTensor)]
     updating = contextlib.ExitStack()
 
     @torch.no_grad()
