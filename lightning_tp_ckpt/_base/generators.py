@@ -61,25 +61,31 @@ def seed_all(seed: int, device: torch.device) -> None:
     np.random.seed(seed)
 
 
+def _seeds() -> dict[str, object]:
+    """Tells each generator's seed apart. Python's and NumPy's do not keep theirs, and show it only until they draw."""
+
+    def unless_drawn(first: int, second: int) -> object:  # as the Mersenne Twister's two ways to seed leave them
+        is_new = first == 2**31 or second == (1812433253 * (first ^ first >> 30) + 1) % 2**32
+        return (first, second) if is_new else None
+
+    python, numpy = unless_drawn(*random.getstate()[1][:2]), unless_drawn(*map(int, np.random.get_state()[1][:2]))
+    return {"torch": torch.initial_seed(), "cuda": torch.initial_seed(), "python": python, "numpy": numpy}
+
+
 @contextlib.contextmanager
 def borrowing(borrow: Callable[[], None], device: torch.device) -> Iterator[Callable[[], State]]:
-    """Has the body draw from the state that `borrow` sets. Afterwards it puts back what the body cannot have seeded.
+    """Has the body draw from the state that `borrow` sets, and then puts back each generator that it has not seeded.
 
-    Python's and NumPy's generators do not tell their seeds, so they stay as they are if the body has used them at all.
     It yields a function that returns the state as it would be afterwards.
     """
 
-    def marks() -> dict[str, object]:
-        seed, (_, keys, *rest) = torch.initial_seed(), np.random.get_state()
-        return {"torch": seed, "cuda": seed, "python": random.getstate(), "numpy": (np.array(keys).tobytes(), rest)}
-
     def afterwards() -> State:
-        changed = [name for name, mark in marks().items() if mark != before[name]]
-        return own | {name: state for name, state in (capture(device) if changed else {}).items() if name in changed}
+        seeded = [name for name, seed in _seeds().items() if seed not in (None, before[name])]
+        return own | {name: state for name, state in (capture(device) if seeded else {}).items() if name in seeded}
 
     own = capture(device)
     borrow()
-    before = marks()
+    before = _seeds()
     try:
         yield afterwards
     finally:

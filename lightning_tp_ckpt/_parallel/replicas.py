@@ -33,8 +33,9 @@ def make_copies_equal(
             hold may be a table for this rank's heads, so tensor-parallel ranks keep their own.
 
     Raises:
-        ValueError: if replicas have lazy tensors, or if copies differ in shape.
+        ValueError: if replicas have lazy tensors, if copies differ in shape, or the tensors in their order.
     """
+    refuse_other_order(model, dims)
     saved: set[int] = set()
     tensors: dict[str, Tensor] = {}
     if not all_loaded:
@@ -61,6 +62,20 @@ def make_copies_equal(
     for peers, held in copies.items():
         copy_among(peers, held.values(), holders)
     return holders
+
+
+def refuse_other_order(model: nn.Module, dims: ParallelDims) -> None:
+    """Raises if the ranks of a stage list the same tensors in different orders. Their messages would mix them up."""
+    names = list(named_tensors(model))
+    for peers in (dims.replicas, dims.tensor):
+        if peers.differ([crc32(repr(names).encode())])[0]:
+            first, *others = peers.gather(names)
+            for theirs in (theirs for theirs in others if theirs != first and sorted(theirs) == sorted(first)):
+                one, other = next((one, other) for one, other in zip(first, theirs, strict=True) if one != other)
+                raise ValueError(
+                    f"the ranks have built the model in different orders: one lists {one} where another lists {other}. "
+                    "If its modules come from a set, sort that."
+                )
 
 
 def _unlike(tensors: dict[str, Tensor], holders: Holders, peers: Peers) -> list[str]:

@@ -20,7 +20,7 @@ from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.passes import begin_pass
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
 from lightning_tp_ckpt._parallel.plans.watch import if_whole
-from lightning_tp_ckpt._parallel.replicas import BufferSync, copy_among
+from lightning_tp_ckpt._parallel.replicas import BufferSync, copy_among, refuse_other_order
 from lightning_tp_ckpt._sharding.draws import track_dtensors
 from lightning_tp_ckpt._training import dropout
 from lightning_tp_ckpt._training.batches import BatchSync
@@ -160,6 +160,7 @@ def join_plain_loop(model: nn.Module, mesh: DeviceMesh) -> None:
             dims = ParallelDims(layout, collective_timeout(), overlaps=False)
         _PLAIN_RUNS[layout] = TrainingRun(dims, torch.device(layout.device_type), low_precision=True, sync_batches=True)
     run = _PLAIN_RUNS[layout]
+    refuse_other_order(model, run.dims)
     holders = run.gradients.bare_holders
     ready = [p for p in model.parameters() if p.device.type == mesh.device_type and not nn.parameter.is_lazy(p)]
     for peers in (run.dims.replicas, run.dims.tensor):

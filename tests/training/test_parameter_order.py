@@ -1,9 +1,12 @@
-"""An optimizer's parameters may come from a set, which lists them in another order in each process."""
+"""A model's modules, or an optimizer's parameters, may come from a set, whose order differs between processes."""
 
 import pytest
 import torch
-from support.models.plain import PLAN, Net, assert_same, fit, saved, weights
+from support.models.plain import PLAN, Net, assert_same, fit, saved, weights, world_mesh
 from support.ranks import alone, failure, run
+from torch import nn
+
+from lightning_tp_ckpt import apply_tp_plan
 
 LAYOUT = {"tensor_parallel_size": 2, "tp_plan": PLAN}
 
@@ -40,3 +43,17 @@ def test_an_optimizer_that_may_have_noted_the_order_is_refused():
 
     text = run(2, lambda _: failure(fit, Rotated(Own), LAYOUT, max_steps=1, kind=ValueError))[0]
     assert text.startswith("the ranks list the parameters of Own in different orders")
+
+
+def test_modules_in_another_order_are_refused():
+    def built(rank):
+        model = Net()
+        model.tasks = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("ab", "ba")[rank]})
+        return model
+
+    def main(rank):
+        texts = {failure(fit, built(rank), layout, kind=ValueError) for layout in (LAYOUT, {"tensor_parallel_size": 1})}
+        return texts | {failure(apply_tp_plan, built(rank), world_mesh(), PLAN, kind=ValueError)}
+
+    (text,) = run(2, main)[0]
+    assert "one lists tasks.a.weight where another lists tasks.b.weight" in text

@@ -105,7 +105,7 @@ class Drawing(Net):
             block.requires_grad_(number == chosen)
 
     def training_step(self, batch, index):
-        self.draws.append(("step", torch.rand(()).item()))
+        self.draws += [("step", value) for value in (torch.rand(()).item(), random.random(), np.random.rand())]
         return super().training_step(batch, index)
 
     def on_before_optimizer_step(self, optimizer):
@@ -128,14 +128,14 @@ def test_hooks_draw_alike_and_steps_apart_and_a_resume_goes_on_with_both(layout)
         options = {"max_epochs": 2, "enable_checkpointing": False}
         fit(unbroken := Drawing(), layout, callbacks=[SavingInHook()], **options)
         fit(resumed := Drawing(seed=1), layout, "a.ckpt", callbacks=[SavingInHook()], **options)
-        assert resumed.draws == unbroken.draws[5:]
+        assert resumed.draws == unbroken.draws[11:]
         assert_same(weights(resumed), weights(unbroken))
         return unbroken.draws, weights(unbroken)
 
     (first, first_weights), *_, (last, last_weights) = run(2 * layout["tensor_parallel_size"], main)
     assert_same(first_weights, last_weights)
-    assert [own == other for own, other in zip(first, last, strict=True)] == [False, True] * 8
-    assert len(set(first)) == 16
+    assert [own == other for own, other in zip(first, last, strict=True)] == [False, False, False, True] * 8
+    assert len(set(first)) == 32
 
 
 def test_a_seed_that_a_hook_sets_holds_and_replicas_that_are_seeded_apart_stay_so():
