@@ -75,6 +75,8 @@ class Attributes:
 
     def __init__(self, trainer: pl.Trainer, data: TrainingData) -> None:
         self._trainer, self._data = trainer, data
+        for owner in (trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
+            getattr(owner, "hparams", None)  # Lightning makes them on first use, which might be a save in a hook
 
     def callbacks(self) -> list[pl.Callback]:
         """Lists the callbacks that may change the run."""

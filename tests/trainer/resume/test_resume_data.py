@@ -8,6 +8,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities import CombinedLoader
 from support.ranks import logged, run
 from support.resuming import Stream, Tiny, check_every_resume, train
@@ -319,3 +320,15 @@ def test_a_loader_that_is_rebuilt_is_not_named_as_lost():
 
     (line,) = run(1, main)[0]
     assert line.startswith("Training had changed module.steps, which")
+
+
+def test_what_lightning_adds_to_a_datamodule_in_a_save_is_not_named_as_lost():
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(range(4), 2)
+
+    def main(_):
+        options = {"datamodule": Data, "max_epochs": 3, "callbacks": lambda: [GradientAccumulationScheduler({0: 1})]}
+        return check_every_resume("runs", Tiny, ["on_train_epoch_end"], **options)[1]
+
+    assert run(1, main) == [[]]
