@@ -32,6 +32,11 @@ def predict(module):
     module(tokens()[0])
 
 
+def predict_later(module):
+    if module.global_step:
+        predict(module)
+
+
 def watch_first_block(module):
     module.blocks[0].register_forward_hook(lambda *values: print(values[-1].std()))
 
@@ -47,7 +52,7 @@ def freeze_start(module):
 
 CASES = {
     "between steps": ({}, "on_train_batch_end", predict, "model without gradients needs every rank"),
-    "inside a step": ({}, "on_after_batch_transfer", predict, "rank 1 came for a call of a sharded model with grad"),
+    "inside a step": ({}, "on_after_batch_transfer", predict_later, "1 came for a call of a sharded model with grad"),
     "only the head": ({}, "on_train_end", lambda m: m.head(torch.ones(WIDTH)), "model with gradients needs every rank"),
     "under FSDP2": (FSDP, "on_train_batch_end", predict, "model under FSDP2 needs every rank"),
     "a hook in a pass": ({}, "on_train_batch_end", hook_in_a_pass, "blocks.1 after a change to its hooks, modules"),

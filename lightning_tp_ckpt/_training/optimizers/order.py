@@ -27,7 +27,7 @@ def follow_first_order(optimizer: Optimizer, driver: GradientDriver) -> None:
     may_sort = f"{type(optimizer).__module__}.".startswith(("torch.optim.", "transformers."))
     places = {id(p): (own.number, n) for own in driver.models() for n, p in enumerate(own.held())}
     for peers in (peers for peers in (driver.dims.replicas, driver.dims.tensor) if peers.size > 1):
-        own = [[places.get(id(p), (-1, *p.shape)) for p in group["params"]] for group in optimizer.param_groups]
+        own = [[places.get(id(p), (-1, *p.size())) for p in group["params"]] for group in optimizer.param_groups]
         if meet_routinely("an optimizer's first step", peers.group, crc32(repr(own).encode()))[0]:
             continue
         everyone = peers.gather(own)
