@@ -68,7 +68,8 @@ def _seeds() -> dict[str, object]:
         is_new = first == 2**31 or second == (1812433253 * (first ^ first >> 30) + 1) % 2**32
         return (first, second) if is_new else None
 
-    python, numpy = unless_drawn(*random.getstate()[1][:2]), unless_drawn(*map(int, np.random.get_state()[1][:2]))
+    _, keys, *_ = np.random.get_state()
+    python, numpy = unless_drawn(*random.getstate()[1][:2]), unless_drawn(int(keys[0]), int(keys[1]))
     return {"torch": torch.initial_seed(), "cuda": torch.initial_seed(), "python": python, "numpy": numpy}
 
 

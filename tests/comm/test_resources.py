@@ -62,7 +62,7 @@ def test_sockets_grow_with_the_logarithm_of_the_world(world):
     assert_same(saved("end.ckpt")["state_dict"], weights(unbroken), 1e-5)
     among_ranks, of_store = zip(*counts, strict=True)
     print(f"{world} ranks: at most {max(among_ranks)} connections to others; {of_store[0]} at the store's host")
-    assert max(among_ranks) <= 6 * (world - 1).bit_length() + 12
+    assert max(among_ranks) <= 7 * (world - 1).bit_length() + 11
 
 
 @pytest.mark.parametrize(

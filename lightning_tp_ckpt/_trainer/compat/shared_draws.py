@@ -24,8 +24,8 @@ from lightning_tp_ckpt._training.randomness import RandomStreams, as_first
 from lightning_tp_ckpt._training.run import TrainingRun
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_after_backward", "on_train_batch_end")
-_HOOKS = ("configure_optimizers", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end")
-_HOOKS += ("on_before_optimizer_step", "configure_gradient_clipping", "on_validation_end", *_BATCH_HOOKS)
+_OTHER_HOOKS = """configure_optimizers on_fit_start on_train_start on_train_epoch_start on_before_optimizer_step
+    configure_gradient_clipping on_validation_end on_train_epoch_end"""
 
 
 def watch(trainer: pl.Trainer, run: TrainingRun, stack: contextlib.ExitStack) -> None:
@@ -52,7 +52,7 @@ def watch(trainer: pl.Trainer, run: TrainingRun, stack: contextlib.ExitStack) ->
     seen = Counter[str]()
     for owner in (module, *trainer.callbacks):  # type: ignore[attr-defined]
         seen[kind := type(owner).__qualname__] += 1
-        for name in () if isinstance(owner, Checkpoint | ProgressBar) else _HOOKS:
+        for name in () if isinstance(owner, Checkpoint | ProgressBar) else (*_BATCH_HOOKS, *_OTHER_HOOKS.split()):
             if is_overridden(name, owner):
                 stack.enter_context(patches.wrapped(owner, name, functools.partial(call, name, f"{kind} {seen[kind]}")))
 
