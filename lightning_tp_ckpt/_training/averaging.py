@@ -10,14 +10,19 @@ from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
+from isal.isal_zlib import crc32
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.replicas import BUCKET_BYTES
+from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.dtensors import place_gradient
 from lightning_tp_ckpt._sharding.layout import slice_count
 from lightning_tp_ckpt._training.buckets import BackwardPass, BucketPlan, GradientBucket, Reduction, grad_dtype
+
+# What the replicas meet for, so that one which makes more of these, as by a random choice, gets an error and no hang.
+PASS, STEP = "a backward pass", "a step or a clipping of gradients"
 
 _FIRST_BUCKET_BYTES = 2**20  # small, so that communication starts early
 _KEPT_PLANS = 8  # one for each set of trainable parameters, between which toggled optimizers switch
@@ -25,6 +30,7 @@ _KEPT_PLANS = 8  # one for each set of trainable parameters, between which toggl
 # What a replica reports about a parameter's gradient: that a bucket has taken it, or that it has one that is not
 # averaged yet. The reports of all replicas are combined with "or".
 _SENT, _DENSE, _SPARSE, _LATE = 1, 2, 4, 8
+_Reports = list[tuple[Tensor, int]]
 
 
 class GradientAverager:
@@ -102,7 +108,9 @@ class GradientAverager:
             place_gradient(parameter)
         current, self.current_pass = self.current_pass, None
         if self._dims.replicas.size > 1 and (plan := current.plan if current else self.watch(parameters)).parameters:
-            self._average(plan, current.started if current else [], set(map(id, needed)))
+            started = current.started if current else []
+            reports = self._exchange_reports(plan, started, set(map(id, needed)), PASS if only is None else STEP)
+            self._average(plan, started, *reports)
 
     def forget(self, parameters: Iterable[Tensor]) -> None:
         """Takes their gradients for not averaged: after a step, the user may refill them without any hook noticing."""
@@ -138,9 +146,8 @@ class GradientAverager:
                 limit = BUCKET_BYTES
         return sorted(buckets, key=lambda bucket: bucket.end)
 
-    def _average(self, plan: BucketPlan, started: list[Reduction], needed: set[int]) -> None:
+    def _average(self, plan: BucketPlan, started: list[Reduction], reports: _Reports, count: int) -> None:
         """Catches up with the replica that has started the most buckets, and then averages what those have left."""
-        reports, count = self._exchange_reports(plan, started, needed)
         started += map(Reduction, plan.buckets[len(started) : count])
         used, dense, sparse = set(), [], []
         for parameter, report in reports:
@@ -165,8 +172,8 @@ class GradientAverager:
         self._averaged.update((id(p), weakref.ref(p.grad)) for p, _ in reports if p.grad is not None)
 
     def _exchange_reports(
-        self, plan: BucketPlan, started: list[Reduction], needed: set[int]
-    ) -> tuple[list[tuple[Tensor, int]], int]:
+        self, plan: BucketPlan, started: list[Reduction], needed: set[int], what: str
+    ) -> tuple[_Reports, int]:
         """Returns each parameter that a replica reports on, with the report, and the most buckets that one started."""
         sent, count = set[int]().union(*(reduction.sent for reduction in started)), len(started)
         reports = bytearray(len(plan.parameters))
@@ -178,7 +185,8 @@ class GradientAverager:
                 is_late = plan.bucket_of.get(id(parameter), count) < count
                 reports[index] |= _SPARSE if grad.is_sparse else _LATE if is_late else _DENSE
         reports += b"\1" * count + b"\0" * (len(plan.buckets) - count)
-        dist.all_reduce(torch.frombuffer(reports, dtype=torch.uint8), dist.ReduceOp.BOR, self._dims.replicas.host)
+        if not meet_routinely(what, (replicas := self._dims.replicas).group, crc32(reports))[0]:
+            dist.all_reduce(torch.frombuffer(reports, dtype=torch.uint8), dist.ReduceOp.BOR, replicas.host)
         reported = [(parameter, report) for parameter, report in zip(plan.parameters, reports, strict=False) if report]
         return reported, sum(reports[len(plan.parameters) :])
 

@@ -23,7 +23,7 @@ from lightning_tp_ckpt._parallel.holders import Holders, is_under_fsdp
 from lightning_tp_ckpt._parallel.replicas import copy_gradients
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind, reshard
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
-from lightning_tp_ckpt._training.averaging import GradientAverager
+from lightning_tp_ckpt._training.averaging import PASS, STEP, GradientAverager
 from lightning_tp_ckpt._training.copies import DRAWS_APART, CopyWatch
 from lightning_tp_ckpt._training.gradient_check import GradientCheck
 
@@ -73,11 +73,11 @@ class DrivenModel:
     def find_modules(self) -> None:
         modules = modules_in(self.model)
         self._owners = [module for module in modules if module._parameters]
-        self._units = [module for module in modules if isinstance(module, FSDPModule)]
+        self.units = [module for module in modules if isinstance(module, FSDPModule)]
 
     def reshard(self) -> None:
         """Drops what FSDP2 has gathered. A copy would outlast a step on its parameter, and take a hook's writes."""
-        passes.reshard() if (passes := passes_of(self.model)) is not None else reshard(self._units)
+        passes.reshard() if (passes := passes_of(self.model)) is not None else reshard(self.units)
 
     @functools.cached_property
     def check(self) -> GradientCheck:
@@ -137,7 +137,7 @@ class DrivenModel:
     def held(self) -> Iterator[Tensor]:
         """Yields what is in the places of the parameters, in the model's order."""
         shown = (p for module in self._owners for p in module._parameters.values() if p is not None)
-        return map(parameter_behind, shown) if self._units else shown
+        return map(parameter_behind, shown) if self.units else shown
 
     @torch.compiler.disable
     def watch(self) -> None:
@@ -202,10 +202,9 @@ class GradientDriver:
         """Returns the models that are still there, oldest first."""
         return [own for own in driven_models() if own.driver is self]
 
-    def meet(self, what: str) -> None:
-        """Precedes the calls that would wait for good if a replica had skipped `what`, as by a random choice."""
-        if self.dims.replicas.size > 1:
-            meet_routinely(what, self.dims.replicas.group)
+    def meet(self, what: str, checksum: int = 0) -> bool:
+        """Has the replicas meet, and tells whether they have the same checksum."""
+        return self.dims.replicas.size == 1 or meet_routinely(what, self.dims.replicas.group, checksum)[0]
 
     def _is_largest(self, own: DrivenModel) -> bool:
         return own.number == self._sizes.index(max(self._sizes))
@@ -273,15 +272,17 @@ class GradientDriver:
             self._has_begun = False
             self._average()
 
+    @torch.compiler.disable
     def _average(self) -> None:
         models = self.models()
         if sum(own.blocked for own in models) == len(self._sizes):
             return
-        self.meet("a backward pass")
-        due = [1.0]
+        due: list[float] = [True]
         if not self._in_trainer:  # a replica may have used fewer models, or already freed one that is not needed
             changed = {own.number for own in models if own.changed and not own.blocked}
-            due = self.dims.replicas.maximum([number in changed for number in range(len(self._sizes))])
+            due = [number in changed for number in range(len(self._sizes))]
+            if not self.meet(PASS, crc32(repr(due).encode())):
+                due = self.dims.replicas.maximum(due)
         for own in sorted(models, key=self._is_largest, reverse=True):  # its buckets may have started
             if due[own.number]:
                 own.complete()
@@ -326,7 +327,8 @@ class GradientDriver:
         return found, parameters
 
     def _complete(self, by_model: dict[DrivenModel, list[Tensor]], others: Sequence[Tensor]) -> None:
-        self.meet("a step or a clipping of gradients")
+        if any(own.units for own in by_model):  # FSDP2 may leave the averager nothing to meet for
+            self.meet(STEP)
         for own, held in by_model.items():
             own.complete(held)
         self._others.complete(others[::-1])

@@ -77,9 +77,10 @@ def test_in_a_hook_of_a_trainer(options, hook, action, text):
 
 
 @pytest.mark.parametrize(
-    ("passes", "steps", "text"), [(2, 1, "a backward pass"), (1, 2, "a step or a clipping of gradients")]
+    ("passes", "steps", "fsdp_size", "text"),
+    [(2, 1, 1, "a backward pass"), *((1, 2, size, "a step or a clipping of gradients") for size in (1, 2))],
 )
-def test_a_replica_that_makes_one_more_pass_or_step(passes, steps, text):
+def test_a_replica_that_makes_one_more_pass_or_step(passes, steps, fsdp_size, text):
     class Manual(Net):
         def training_step(self, batch, _):
             for _ in range(passes if self.global_rank else 1):
@@ -90,7 +91,19 @@ def test_a_replica_that_makes_one_more_pass_or_step(passes, steps, text):
     def main(_):
         (model := Manual()).automatic_optimization = False
         with pytest.raises(RuntimeError, match=f"{text} needs every rank|came for {text}"):
-            fit(model, {"tensor_parallel_size": 1}, max_epochs=1)
+            fit(model, {"tensor_parallel_size": 1, "fsdp_size": fsdp_size}, max_epochs=1)
+
+    run(2, main, **PATIENT)
+
+
+def test_a_replica_whose_stream_has_one_more_batch():
+    class Uneven(Net):
+        def train_dataloader(self):
+            return iter(tokens(2 + self.global_rank))
+
+    def main(_):
+        with pytest.raises(RuntimeError, match="a backward pass needs every rank"):
+            fit(Uneven(), {"tensor_parallel_size": 1}, max_epochs=1)
 
     run(2, main, **PATIENT)
 

@@ -26,6 +26,7 @@ from lightning_tp_ckpt._parallel.whole.moves import THREAD
 from lightning_tp_ckpt._parallel.whole.tensor import mark
 from lightning_tp_ckpt._sharding.dtensors import gather_whole, is_below_compiler, place_gradient
 from lightning_tp_ckpt._sharding.layout import local, wrap_like
+from lightning_tp_ckpt._training.averaging import STEP
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import GradientDriver, driver_of
 from lightning_tp_ckpt._training.optimizers.order import follow_first_order
@@ -186,7 +187,7 @@ def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientD
     try:
         with contextlib.ExitStack() as stack:
             if driver is not None and THREAD.meets:
-                driver.meet("an optimizer's step")
+                driver.meet(STEP)
                 stack.enter_context(as_first(driver.dims.replicas, torch.device(driver.dims.mesh.device_type)))
             if takes_shares:
                 stack.enter_context(_on_shares(optimizer, sharded))
