@@ -45,7 +45,7 @@ LIGHTNING = {
     "combined_loader": "_flattened _iterator._idx _iterator._consumed",
     "fetcher": "_batch",
     "logged_value": "_computed _forward_cache",
-    "wrapped_sampler": "dataset._sampler dataset.reset",
+    "wrapped_sampler": "dataset._sampler dataset._sampler_list dataset.reset",
     "checkpointer": """
         _last_checkpoint_saved _monitor_candidates _link_checkpoint(trainer,filepath,linkpath)
         _ModelCheckpoint__resolve_ckpt_dir(trainer)""",

@@ -1,12 +1,14 @@
 """What should be equal on several ranks is equal, and what should differ differs."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
 from support.models.masks import TWO_BY_TWO, Masks, check_masks
-from support.models.plain import WIDTH, Net, Validating, assert_same, fit, saved, tokens, trainer, weights
+from support.models.plain import PLAN, WIDTH, Net, Validating, assert_same, fit, saved, tokens, trainer, weights
 from support.models.staged import STAGED, Staged
 from support.ranks import failure, run
 from torch import nn
@@ -275,3 +277,15 @@ def test_any_error_in_configure_model_reaches_all_ranks(monkeypatch):
         return text
 
     assert run(4, main, timeout=600) == ["'no such layer'"] * 4
+
+
+def test_a_model_and_its_averaged_gradients_can_be_copied():
+    class Copying(Net):
+        def on_before_optimizer_step(self, _):
+            block = copy.deepcopy(self.blocks[0])
+            assert [parameter.grad for parameter in block.parameters()] == [None] * 6
+            assert_same(weights(block), weights(self.blocks[0]))
+            for parameter in self.blocks[0].parameters():
+                assert torch.equal(copy.deepcopy(parameter.grad), parameter.grad)
+
+    run(4, lambda _: fit(Copying(), {"tensor_parallel_size": 2, "tp_plan": PLAN}, max_steps=1))

@@ -10,6 +10,7 @@ from support import fabrics
 from support.models.plain import PLAN, Net, assert_same, fit, tokens, trainer, weights, world_mesh
 from support.ranks import alone, failure, run
 from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler, random_split
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_tp_ckpt import apply_tp_plan
 
@@ -157,9 +158,10 @@ def test_a_seed_that_a_hook_sets_holds_and_replicas_that_are_seeded_apart_stay_s
     assert len(set(run(2, main))) == 2
 
 
-def test_a_weighted_sampler_resumes_in_mid_epoch():
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_weighted_sampler_resumes_in_mid_epoch(kind):
     def weighted():
-        return DataLoader(range(24), batch_size=3, sampler=WeightedRandomSampler(torch.arange(1.0, 25), 24))
+        return kind(range(24), batch_size=3, sampler=WeightedRandomSampler(torch.arange(1.0, 25), 24))
 
     def main(_):
         fit(unbroken := Reader(weighted), REPLICAS, **SHARED_OUT | {"max_epochs": 3})

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from lightning_tp_ckpt._base.containers import tensors_of
+from lightning_tp_ckpt._base.memory import is_parameter
 from lightning_tp_ckpt._deferred.interception import note_use_of_data
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import edits, moves
@@ -210,10 +211,18 @@ class WholeTensor(DTensor):
         return copy
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        if self.view_of is not None:
+        # torch cannot copy a wrapper that begins inside its storage, as a gradient in a bucket does.
+        if self.view_of is not None or (layout.local(self).storage_offset() and not is_parameter(self)):
             return self.detach().clone()
         with as_dtensors([self]):
-            copy = self.__deepcopy__(memo)
+            grad = self.grad if is_parameter(self) else None
+            try:
+                if grad is not None:  # the copy of a plain parameter has none
+                    self.grad = None
+                copy = self.__deepcopy__(memo)
+            finally:
+                if grad is not None:
+                    self.grad = grad
         copy.__class__ = type(self)
         return copy
 

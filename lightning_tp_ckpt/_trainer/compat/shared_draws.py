@@ -12,6 +12,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import numpy as np
+import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
@@ -78,11 +79,22 @@ def order_alike(loader: object, streams: RandomStreams) -> None:
     The seeds come from an attribute of its list, which a resume restores as it does any sampler's generator.
     """
     for listed in sampler_lists(loader) if streams.are_several else ():
-
-        def reset(listed: Any = listed) -> None:
-            with generators.set_aside(streams.device):
-                generators.seed_all(int(listed._tp_ckpt_seeds.integers(2**32)), streams.device)
-                type(listed).reset(listed)
-
         vars(listed)["_tp_ckpt_seeds"] = np.random.default_rng(streams.common_seed())
-        patches.install(listed, "reset", reset)
+        patches.install(listed, "reset", functools.partial(_Order.begin, listed, streams.device))
+
+
+class _Order:
+    """One pass of a sampler. It is drawn at its first use, since a loader may begin several and read only the last."""
+
+    def __init__(self, listed: Any, device: torch.device) -> None:
+        self._listed, self._device = listed, device
+
+    @classmethod
+    def begin(cls, listed: Any, device: torch.device) -> None:
+        patches.assign(listed, "_sampler_list", cls(listed, device))
+
+    def __getitem__(self, index: int) -> object:
+        with generators.set_aside(self._device):
+            generators.seed_all(int(self._listed._tp_ckpt_seeds.integers(2**32)), self._device)
+            type(self._listed).reset(self._listed)  # puts a plain list in this one's place
+        return self._listed[index]
