@@ -287,5 +287,7 @@ def test_a_model_and_its_averaged_gradients_can_be_copied():
             assert_same(weights(block), weights(self.blocks[0]))
             for parameter in self.blocks[0].parameters():
                 assert torch.equal(copy.deepcopy(parameter.grad), parameter.grad)
+                torch.save(parameter.grad, "grad.pt")
+                assert torch.equal(torch.load("grad.pt", weights_only=False), parameter.grad)
 
     run(4, lambda _: fit(Copying(), {"tensor_parallel_size": 2, "tp_plan": PLAN}, max_steps=1))

@@ -203,7 +203,12 @@ class WholeTensor(DTensor):
             return gathered(self.clone().detach(), "a save").__reduce_ex__(protocol)
         bare = layout.wrap_as(DTensor, layout.local(self), self.device_mesh, self.placements, self.shape, self.stride())
         vars(bare).update({key: value for key, value in vars(self).items() if not hasattr(WholeTensor, key)})
+        bare = bare.clone() if self._is_offset() else bare
         return bare.requires_grad_(self.requires_grad and self.is_leaf).__reduce_ex__(protocol)
+
+    def _is_offset(self) -> bool:
+        """Whether it begins inside its storage, as a gradient in a bucket does. torch cannot copy such a wrapper."""
+        return bool(layout.local(self).storage_offset())
 
     def __copy__(self) -> Any:
         copy = self.data.requires_grad_(self.requires_grad)
@@ -211,8 +216,7 @@ class WholeTensor(DTensor):
         return copy
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        # torch cannot copy a wrapper that begins inside its storage, as a gradient in a bucket does.
-        if self.view_of is not None or (layout.local(self).storage_offset() and not is_parameter(self)):
+        if self.view_of is not None or (self._is_offset() and not is_parameter(self)):
             return self.detach().clone()
         with as_dtensors([self]):
             grad = self.grad if is_parameter(self) else None
