@@ -199,6 +199,22 @@ def test_an_optimizers_noise_is_one_devices():
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
+def test_one_replica_alone_may_have_a_callback_and_a_hook_on_its_optimizer():
+    class Watching(L.Callback):
+        def on_train_start(self, trainer, _):
+            self.draws = [random.random()]
+            trainer.optimizers[0].register_step_post_hook(lambda *_: self.draws.append(random.random()))
+
+    def main(rank):
+        callbacks = [Watching()][rank:]
+        fit(model := Drawing(), REPLICAS, callbacks=callbacks, enable_checkpointing=False, max_epochs=1)
+        return weights(model), [len(callback.draws) for callback in callbacks]
+
+    (first, counts), (second, _) = run(2, main)
+    assert_same(first, second)
+    assert counts == [5]
+
+
 @pytest.mark.parametrize("layout", [REPLICAS, REPLICAS | {"fsdp_size": 2}])
 def test_replicas_that_train_different_layers_get_their_names(layout):
     class Choosing(Net):

@@ -16,9 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_tp_ckpt._base.containers import tensors_of
-from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._parallel.dims import Peers
-from lightning_tp_ckpt._parallel.styles.hooks import function_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replaced
 from lightning_tp_ckpt._parallel.whole.edits import Writes
@@ -176,17 +174,16 @@ def _run_step(optimizer: Optimizer, own_step: Callable[..., object], args: Argum
 def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientDriver | None) -> Iterator[None]:
     """Surrounds the optimizer's own code. Its parameters and state are whole tensors, and replicas draw one noise."""
     home, before = type(optimizer).step.__module__, (THREAD.in_step, THREAD.meets)
-    tables = (vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
-    homes = (home_of(function_of(hook)) for table in tables for hook in table.values())
-    has_hooks = not all(other.startswith("lightning_tp_ckpt.") for other in homes)
-    THREAD.in_step, THREAD.meets = True, has_hooks or not home.startswith(("torch.", "transformers."))
+    has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    is_known = home.startswith(("torch.", "transformers."))
+    THREAD.in_step, THREAD.meets = True, has_hooks or not is_known
     is_elementwise = home in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
     takes_shares = sharded and is_elementwise and not is_below_compiler()  # it would compile each step's shares anew
     if sharded and not takes_shares:
         _mark_state(optimizer, sharded)
     try:
         with contextlib.ExitStack() as stack:
-            if driver is not None and THREAD.meets:
+            if driver is not None and not is_known:  # not for hooks, which one rank alone may have
                 driver.meet(STEP)
                 stack.enter_context(as_first(driver.dims.replicas, torch.device(driver.dims.mesh.device_type)))
             if takes_shares:
