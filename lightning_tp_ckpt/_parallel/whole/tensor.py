@@ -201,9 +201,9 @@ class WholeTensor(DTensor):
         is_parameter = isinstance(self, nn.Parameter)
         if not self.stays_dtensor or not (is_sharded(self) or is_parameter):
             return gathered(self.clone().detach(), "a save").__reduce_ex__(protocol)
-        bare = layout.wrap_as(DTensor, layout.local(self), self.device_mesh, self.placements, self.shape, self.stride())
+        share = layout.local(self).clone() if self._is_offset() else layout.local(self)
+        bare = layout.wrap_as(DTensor, share, self.device_mesh, self.placements, self.shape, self.stride())
         vars(bare).update({key: value for key, value in vars(self).items() if not hasattr(WholeTensor, key)})
-        bare = bare.clone() if self._is_offset() else bare
         return bare.requires_grad_(self.requires_grad and self.is_leaf).__reduce_ex__(protocol)
 
     def _is_offset(self) -> bool:
