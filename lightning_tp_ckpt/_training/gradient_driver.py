@@ -67,7 +67,9 @@ class DrivenModel:
             group = None
         self.averager = GradientAverager(holders, group, self._arrived, self._owners)
         self._copies, self._is_noisy = CopyWatch(model, dims), False
-        self._agreed = dict.fromkeys((dims.replicas, dims.tensor), self.trainable())
+        self._agreed: dict[Peers, bytes] = {}
+        for peers in (dims.replicas, dims.tensor):
+            self.agree_on_trainable(peers)
         _MODELS[self] = None
 
     def find_modules(self) -> None:
@@ -90,12 +92,13 @@ class DrivenModel:
 
     def agree_on_trainable(self, peers: Peers) -> None:
         """Has the peers meet if parameters were frozen or thawed. A backend crashes on messages of different sizes."""
-        if peers.size == 1 or (now := self.trainable()) == self._agreed[peers]:
+        if peers.size == 1 or (now := self.trainable()) == self._agreed.get(peers):
             return
         if not meet_routinely("a change of which parameters require gradients", peers.group, crc32(now))[0]:
-            everyone = peers.gather({name for name, p in named_parameters(self.model).items() if p.requires_grad})
-            names = sorted(set.union(*everyone) - set.intersection(*everyone))
-            raise ValueError(f"some ranks train {format_list(names)}, and others have frozen them. {DRAWS_APART}")
+            own = {(name, parameter.requires_grad) for name, parameter in named_parameters(self.model).items()}
+            everyone = own.union(*peers.gather(own))
+            if names := sorted(name for name, trains in everyone if trains and (name, False) in everyone):
+                raise ValueError(f"some ranks train {format_list(names)}, and others have frozen them. {DRAWS_APART}")
         self._agreed[peers] = now
 
     def keep_copies_equal(self, parameters: Sequence[Tensor]) -> None:

@@ -237,3 +237,19 @@ def test_the_ranks_of_a_replica_that_train_different_norms_get_their_names():
         return failure(optimizer.step, kind=ValueError)
 
     assert run(2, main)[0].startswith("some ranks train blocks.0.norm.bias, blocks.1.norm.bias, and others have")
+
+
+def test_parameters_that_only_some_ranks_froze_before_the_sharding_are_named():
+    def built(rank):
+        model = Net()
+        model.blocks[rank].norm.bias.requires_grad_(False)
+        return model
+
+    def main(rank):
+        layouts = REPLICAS, REPLICAS | {"fsdp_size": 2}, {"tp_plan": PLAN}
+        texts = {failure(fit, built(rank), layout, max_steps=1, kind=ValueError) for layout in layouts}
+        texts.add(failure(fabrics.launch(**REPLICAS).setup, built(rank), kind=ValueError))
+        return texts | {failure(apply_tp_plan, built(rank), world_mesh(), PLAN, kind=ValueError)}
+
+    (text,) = run(2, main)[0]
+    assert text.startswith("some ranks train blocks.0.norm.bias, blocks.1.norm.bias, and others have")
