@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.memory import Arena
 from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
+from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
 from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, with_dims
 
@@ -31,7 +32,8 @@ def allocate_state(
     if not isinstance(parameter, DTensor) or (not shape and dims is None):
         return torch.empty(shape, dtype=dtype, device=parameter.device)
     placements = parameter.placements if shape == parameter.shape else with_dims(parameter.placements, dims or {})
-    return allocate_sharded(shape, dtype, parameter.device_mesh, placements)
+    state = allocate_sharded(shape, dtype, parameter.device_mesh, placements)
+    return mark(state, f"the state for {parameter.whole_name}") if isinstance(parameter, WholeTensor) else state
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """What the strategies for a Trainer and Fabric share: settings, checks, setting up the ranks, and collectives."""
 
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from lightning_tp_ckpt._comm.control.group import collective_timeout
 from lightning_tp_ckpt._comm.transport.connect import connect_side_groups
 from lightning_tp_ckpt._parallel.dims import Degrees, ParallelDims, Size, build_mesh, sizes_of
 from lightning_tp_ckpt._parallel.recipe import Recipe
+from lightning_tp_ckpt._parallel.whole.moves import gathered
 from lightning_tp_ckpt._trainer.compat import runs
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ class CommonStrategy:
         """Runs on the host, since callbacks such as `Timer` call it at every step and must not wait for the device."""
         if self._dims is None or not dist.is_initialized():
             return super().broadcast(obj, src)  # type: ignore[misc]
-        return self._dims.world.broadcast(obj, src)
+        return self._dims.world.broadcast(cast(T, gathered(obj, "a broadcast")), src)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Runs on the host too."""

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import math
 import os
 import sys
@@ -142,10 +141,6 @@ def test_code_for_dtensors_and_what_is_refused():
             assert up.grad.placements == up.placements
         dist.all_reduce(up.grad)
         assert up.grad.placements == up.placements and up.grad.tolist() == [[4.0] * 4] * 12
-
-        torch.save([up.detach(), up.detach().sum()], file := io.BytesIO())
-        assert b"lightning_tp_ckpt" not in file.getvalue()
-        assert [type(t) for t in torch.load(io.BytesIO(file.getvalue()), weights_only=False)] == [DTensor, torch.Tensor]
 
         penalty, loss = rest.square().sum(), model["rest"](whole.requires_grad_()).sum()
         assert "read-only" in failure(up.data.numpy().fill, 0, kind=ValueError)

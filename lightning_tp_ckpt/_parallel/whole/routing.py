@@ -29,7 +29,7 @@ from lightning_tp_ckpt._sharding.draws import own_stream
 # The functions that read no values, beside most attributes and those whose names ask a question.
 _DESCRIBE = (
     *("size", "dim", "ndimension", "numel", "nelement", "len", "stride", "dim_order", "element_size", "result_type"),
-    *("get_device", "data_ptr", "storage_offset", "untyped_storage", "storage", "_typed_storage", "record_stream"),
+    *("get_device", "data_ptr", "storage_offset", "untyped_storage", "_typed_storage", "record_stream"),
     *("requires_grad", "retain_grad", "detach", "register_post_accumulate_grad_hook", "dir", "setstate"),
 )
 ASK_ABOUT_VALUES = ("is_nonzero", "_is_all_true", "_is_any_true")
@@ -177,6 +177,11 @@ def run_as_dtensors(call: TorchCall) -> Any:
 def _like_another(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Takes the functions that read only the shape, dtype or device of an operand."""
     name, (tensor, *rest) = name_of(func)[0], args
+    if name in ("new_empty", "new_zeros", "new_ones") and not THREAD.in_step and tensor.stays_dtensor:
+        size = kwargs.get("size", rest[0] if len(rest) == 1 and isinstance(rest[0], Sequence) else rest)
+        if tuple(size) == tensor.shape:  # as for a DTensor. torch's `async_save` makes its copies so
+            options = {"memory_format": torch.contiguous_format} | {k: v for k, v in kwargs.items() if k != "size"}
+            return getattr(torch, f"{name.removeprefix('new_')}_like")(tensor, **options)
     if name.startswith("new"):
         made = func(layout.local(tensor), *rest, **kwargs)
         if not THREAD.in_step or not made.ndim:

@@ -1,8 +1,10 @@
 """The class of a sharded parameter, and of all that comes from it. It acts as the whole tensor would on one device."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -153,6 +155,12 @@ class WholeTensor(DTensor):
     def grad(self) -> None:
         self._own_grad = None
 
+    def storage(self) -> NoReturn:
+        raise RuntimeError(
+            f"{self.whole_name} is sharded, so no one storage holds it. To write weights to a file, call "
+            "save_checkpoint on all ranks. For a plain tensor, call full_tensor() on all ranks."
+        )
+
     def share_memory_(self) -> Any:
         layout.local(self).share_memory_()
         return self
@@ -197,14 +205,16 @@ class WholeTensor(DTensor):
         return format(self.item(), spec) if not self.ndim and not self.is_meta else object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saves a shard as the DTensor that torch knows, and a result that every rank has whole as a plain tensor."""
-        is_parameter = isinstance(self, nn.Parameter)
-        if not self.stays_dtensor or not (is_sharded(self) or is_parameter):
-            return gathered(self.clone().detach(), "a save").__reduce_ex__(protocol)
-        share = layout.local(self).clone() if self._is_offset() else layout.local(self)
-        bare = layout.wrap_as(DTensor, share, self.device_mesh, self.placements, self.shape, self.stride())
-        vars(bare).update({key: value for key, value in vars(self).items() if not hasattr(WholeTensor, key)})
-        return bare.requires_grad_(self.requires_grad and self.is_leaf).__reduce_ex__(protocol)
+        """Pickles the whole tensor, as a plain one. It goes to the host, since a pickler keeps all to its end."""
+        try:
+            whole = gathered(self.detach().clone(), "a save")
+        except RuntimeError as error:
+            error.add_note("To write weights to a file, call save_checkpoint on all ranks.")
+            raise
+        whole = whole.cpu() if is_sharded(self) and not self.is_meta else whole
+        whole = nn.Parameter(whole, requires_grad=False) if is_parameter(self) else whole
+        vars(whole).update({k: v for k, v in vars(self).items() if not (k.startswith("_") or hasattr(WholeTensor, k))})
+        return whole.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def _is_offset(self) -> bool:
         """Whether it begins inside its storage, as a gradient in a bucket does. torch cannot copy such a wrapper."""
@@ -236,6 +246,16 @@ class CutActivation(WholeTensor):
 
     whole_name = "the model's output"
     stays_dtensor = False
+
+
+def _reduce_share(tensor: WholeTensor) -> Any:
+    """Hands a process of this rank's own, such as the writer of torch's `async_save`, the DTensor that torch knows."""
+    share = layout.local(tensor).clone() if tensor._is_offset() else layout.local(tensor)
+    bare = layout.wrap_as(DTensor, share, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
+    return bare.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+ForkingPickler.register(WholeTensor, _reduce_share)
 
 
 def mark(tensor: Any, name: str) -> Any:

@@ -15,6 +15,7 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view
 from lightning_tp_ckpt._base.trees import freeze, tensors_in
 from lightning_tp_ckpt._checkpoint.metadata import Saved
+from lightning_tp_ckpt._sharding.layout import local
 
 SCALARS = (bool, int, float, str, type(None))
 MAX_ELEMENTS = 2**16
@@ -52,7 +53,7 @@ def unpacked(value: object, was_on_device: bool, device: torch.device | str = "c
 def checksum(value: object) -> int | None:
     """Returns a CRC of the tensors in a batch, or of the whole if it has none. Returns None if that cannot be done."""
     try:
-        parts = [byte_view(tensor.detach().cpu().contiguous()) for _, tensor in tensors_in(value)]
+        parts = [byte_view(local(tensor).detach().cpu().contiguous()) for _, tensor in tensors_in(value)]
         return crc32(b"".join(parts) if parts else pickle.dumps(value))
     except Exception:
         return None

@@ -17,10 +17,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.dims import Peers
+from lightning_tp_ckpt._parallel.optimizer_state import shard_state
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replaced
 from lightning_tp_ckpt._parallel.whole.edits import Writes
 from lightning_tp_ckpt._parallel.whole.moves import THREAD
+from lightning_tp_ckpt._parallel.whole.routing import is_marked
 from lightning_tp_ckpt._parallel.whole.tensor import mark
 from lightning_tp_ckpt._sharding.dtensors import gather_whole, is_below_compiler, place_gradient
 from lightning_tp_ckpt._sharding.layout import local, wrap_like
@@ -179,7 +181,9 @@ def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientD
     THREAD.in_step, THREAD.meets = True, has_hooks or not is_known
     is_elementwise = home in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
     takes_shares = sharded and is_elementwise and not is_below_compiler()  # it would compile each step's shares anew
-    if sharded and not takes_shares:
+    if is_loaded := is_elementwise and _has_scripts_state(optimizer, sharded):
+        shard_state(optimizer)
+    if is_loaded or not takes_shares:
         _mark_state(optimizer, sharded)
     try:
         with contextlib.ExitStack() as stack:
@@ -191,6 +195,12 @@ def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientD
             yield
     finally:
         THREAD.in_step, THREAD.meets = before
+
+
+def _has_scripts_state(optimizer: Optimizer, sharded: Sequence[Tensor]) -> bool:
+    """Tells whether the script has loaded plain tensors or bare DTensors. A load replaces all, so one shows it."""
+    first = next(filter(None, map(optimizer.state.get, filter(is_marked, sharded))), None)
+    return first is not None and not any(map(is_marked, first.values()))
 
 
 def _mark_state(optimizer: Optimizer, sharded: Sequence[Tensor]) -> None:
