@@ -23,6 +23,7 @@ from lightning_tp_ckpt._parallel.holders import Holders
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.shard_model import ShardedModel, has_shards, shard_model
 from lightning_tp_ckpt._parallel.successors import is_replaced
+from lightning_tp_ckpt._parallel.ties import tied_to_another
 from lightning_tp_ckpt._parallel.tp_plan import describe_unmatched
 from lightning_tp_ckpt._trainer.compat.fabric import unwrap_compiled
 
@@ -101,15 +102,11 @@ class FabricSharding:
     def _refusing_broken_ties(self, model: nn.Module) -> Iterator[None]:
         """Raises if sharding has replaced a parameter that models share, since it does so in one of them only."""
         ids = {name: id(parameter) for name, parameter in parameter_names(model).items()}
-        broken = {id(parameter) for parameter in model.parameters() if is_replaced(parameter)}
         yield
         with on_all_ranks("shard the model", self._dims.timeout):
-            broken.update(id(p) for other in self._earlier.values() for p in other.parameters() if is_replaced(p))
+            broken = {id(p) for other in self._earlier.values() for p in other.parameters() if is_replaced(p)}
             if names := [name for name in ids if ids[name] in broken]:
-                raise ValueError(
-                    f"{format_list(names)}: tied to a model that was set up earlier, and sharding would untie them. "
-                    "Put both models into one module, and set that up."
-                )
+                raise tied_to_another(names)
 
     def require_ready(self, model: nn.Module) -> None:
         """Raises if the plan has a mistake, or if the model has tensors that were built on meta and never filled."""

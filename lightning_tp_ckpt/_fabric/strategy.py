@@ -27,13 +27,14 @@ from lightning_tp_ckpt._fabric.loading import Loader
 from lightning_tp_ckpt._fabric.no_sync import NoSync
 from lightning_tp_ckpt._fabric.sharding import FabricSharding, Parallelize, original_state_dict
 from lightning_tp_ckpt._parallel.dims import Degrees
+from lightning_tp_ckpt._parallel.optimizer_state import follow_parameters
 from lightning_tp_ckpt._parallel.recipe import Recipe
-from lightning_tp_ckpt._parallel.successors import follow_parameters
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
 from lightning_tp_ckpt._storage.files import Location
 from lightning_tp_ckpt._trainer import plugins
 from lightning_tp_ckpt._trainer.common import CommonStrategy
 from lightning_tp_ckpt._trainer.compat.fabric import set_no_backward_sync, unwrap_compiled
+from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.optimizers.steps import adapt_optimizer
 from lightning_tp_ckpt._training.run import TrainingRun
 
@@ -158,6 +159,7 @@ class TensorParallelFabricStrategy(CommonStrategy, ModelParallelStrategy):
         self._launched()
         follow_parameters(optimizer)
         adapt_optimizer(optimizer, self._training.gradients)
+        self._training.gradients.adopt(parameters_of(optimizer))
         whole_tensors.accept_in_optimizer(optimizer)
         return optimizer
 

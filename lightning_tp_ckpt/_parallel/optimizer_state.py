@@ -1,4 +1,4 @@
-"""Shards an optimizer's state as the parameters that it belongs to."""
+"""Keeps an optimizer in step with the sharding: it gets the sharded parameters, and state that is cut as they are."""
 
 import functools
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.memory import Arena
 from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
+from lightning_tp_ckpt._parallel.successors import note_on
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
 from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, with_dims
@@ -55,3 +57,42 @@ def shard_state(optimizer: Optimizer) -> None:
 def _own_part(parameter: Tensor, whole: Tensor) -> Tensor:
     copy_share(sharded := allocate_state(parameter, whole.shape, whole.dtype), whole)
     return sharded
+
+
+def follow_parameters(optimizer: Optimizer) -> None:
+    """Replaces the optimizer's parameters by their successors, and shards their state likewise.
+
+    Raises:
+        ValueError: if a parameter has no successor, or the state is on the meta device.
+    """
+    if any(tensor.is_meta for _, tensor in tensors_in(list(optimizer.state.values()))):
+        raise _too_early("has made its state on the meta device")
+    listed: set[int] = set()
+    for group in optimizer.param_groups:
+        kept = []
+        for index, new in enumerate(map(_successor, group["params"])):
+            if (old := group["params"][index]) is not new and old in optimizer.state:
+                optimizer.state.setdefault(new, optimizer.state.pop(old))
+            if id(new) not in listed:  # a tied weight may be there under both its forms
+                listed.add(id(new))
+                kept.append(index)
+            group["params"][index] = new
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [group[key][index] for index in kept]
+    shard_state(optimizer)
+
+
+def _successor(parameter: Tensor) -> Tensor:
+    if (note := note_on(parameter)) is None or note.home is None:
+        return parameter
+    module, name = note.home
+    if (new := module._parameters.get(name)) is None:
+        raise _too_early("holds a parameter that the sharding has taken out of the model")
+    return parameter_behind(new)
+
+
+def _too_early(cause: str) -> ValueError:
+    return ValueError(
+        f"the optimizer {cause}. Build it after the model is sharded: in configure_optimizers, or after "
+        "fabric.setup_module(model), to pass it to fabric.setup_optimizers."
+    )

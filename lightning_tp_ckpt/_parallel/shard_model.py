@@ -24,6 +24,7 @@ from lightning_tp_ckpt._parallel.plans.watch import remember_sizes
 from lightning_tp_ckpt._parallel.recipe import Recipe
 from lightning_tp_ckpt._parallel.replicas import make_copies_equal
 from lightning_tp_ckpt._parallel.styles.finishing import finish_styles
+from lightning_tp_ckpt._parallel.successors import forwarding
 from lightning_tp_ckpt._parallel.ties import TieKeeper
 from lightning_tp_ckpt._parallel.tp_plan import apply_plan
 from lightning_tp_ckpt._parallel.whole import meeting
@@ -84,7 +85,7 @@ def shard_model(
     if mesh.device_type == "cpu":
         avoid_coalesced_gathers()
     buffers = {(owner, name): buffer for _, owner, name, buffer in _buffers(model)}
-    with TieKeeper(model, mesh[TENSOR_AXIS] if mesh.ndim > 1 else mesh) as ties, marking(model):
+    with forwarding(), TieKeeper(model, mesh[TENSOR_AXIS] if mesh.ndim > 1 else mesh) as ties, marking(model):
         if before is not None:
             remember_sizes(model)  # the user's code may divide counts of heads
             with _together(layout, ties):

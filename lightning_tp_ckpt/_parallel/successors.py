@@ -1,16 +1,25 @@
-"""Points an optimizer that is older than the sharding at the parameters that have replaced its own."""
+"""Leads from a parameter that sharding has replaced to its successor, for code that took it from the model earlier.
 
+A plain parameter cannot become a DTensor in place, since Python lays the two classes out differently.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.trees import tensors_in
-from lightning_tp_ckpt._parallel.optimizer_state import shard_state
+from lightning_tp_ckpt._base.containers import mapped
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
 NOTE = "_tp_ckpt_tie_note"
+
+_replaced: list[list[tuple[weakref.ref[Tensor], Slot]]] = []  # one list for each `forwarding` that is open
 
 
 @dataclass(eq=False)
@@ -31,29 +40,56 @@ def is_replaced(parameter: Tensor) -> bool:
     return (note := note_on(parameter)) is not None and note.home is not None
 
 
-def follow_parameters(optimizer: Optimizer) -> None:
-    """Replaces the optimizer's parameters by their successors, and shards their state likewise.
+class Forwarder(nn.Parameter):
+    """What a replaced parameter turns into. It has no values, and passes every use on to its successor."""
 
-    Raises:
-        ValueError: if a parameter has no successor, or the state is on the meta device.
-    """
-    if any(tensor.is_meta for _, tensor in tensors_in(list(optimizer.state.values()))):
-        raise _too_early("has made its state on the meta device")
-    for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            if (note := note_on(old)) is None or note.home is None:
-                continue
-            module, name = note.home
-            if (new := module._parameters.get(name)) is None:
-                raise _too_early("holds a parameter that the sharding has taken out of the model")
-            group["params"][index] = new
-            if old in optimizer.state:
-                optimizer.state[new] = optimizer.state.pop(old)
-    shard_state(optimizer)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*mapped(args, successor), **mapped(kwargs or {}, successor))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__dict__", "__torch_function__", "__torch_dispatch__", "__tensor_flatten__"):  # torch's protocols
+            return object.__getattribute__(self, name)
+        return getattr(successor(self), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(successor(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(successor(self), name)
 
 
-def _too_early(cause: str) -> ValueError:
-    return ValueError(
-        f"the optimizer {cause}. Build it after the model is sharded: in configure_optimizers, or after "
-        "fabric.setup_module(model), to pass it to fabric.setup_optimizers."
-    )
+def successor(tensor: Tensor) -> Tensor:
+    """Returns the parameter that a `Forwarder` stands for, and any other tensor as it is."""
+    if type(tensor) is not Forwarder:
+        return tensor
+    module, name = vars(tensor)[NOTE].home
+    if (parameter := module._parameters.get(name)) is None:
+        raise RuntimeError(
+            f"this parameter was taken from a {type(module).__name__} before that was sharded, and the module has no "
+            f"{name!r} any more. Take the parameters from the sharded model."
+        )
+    return parameter_behind(parameter)
+
+
+@contextlib.contextmanager
+def forwarding() -> Iterator[None]:
+    """Surrounds sharding. At the end of the outermost, each replaced parameter that is still held is a `Forwarder`."""
+    _replaced.append([])
+    try:
+        yield
+    finally:
+        replaced = _replaced.pop()
+    for reference, (module, name) in replaced:
+        if (old := reference()) is not None and type(old) is not Forwarder:
+            note = note_on(old) or Note(id(old))
+            module, name = note.home or (module, name)
+            if isinstance(new := module._parameters.get(name), DTensor) and new.shape == old.shape:
+                note.home, old.grad, old.data = (module, name), None, old.new_empty(0)
+                old.__dict__, old.__class__ = {NOTE: note}, Forwarder
+
+
+def note_replacement(old: Tensor, slot: Slot) -> None:
+    """Tells `forwarding` that a sharded parameter is taking the place of `old`."""
+    if _replaced and issubclass(type(old), nn.Parameter):
+        _replaced[0].append((weakref.ref(old), slot))

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
+from lightning_tp_ckpt._base.errors import format_list
 from lightning_tp_ckpt._base.names import PlainNames, modules_in, prefixed_modules
 from lightning_tp_ckpt._parallel.adapters import base_of
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, SPLIT_ROWS, Choice
@@ -14,7 +15,8 @@ from lightning_tp_ckpt._parallel.styles.attachments import follow_replacements, 
 from lightning_tp_ckpt._parallel.styles.by_name import apply_style, style_for
 from lightning_tp_ckpt._parallel.styles.hooks import Hooks, hooks_of
 from lightning_tp_ckpt._parallel.styles.torch_styles import allow_second_derivatives
-from lightning_tp_ckpt._parallel.successors import NOTE, Note, Slot, note_on
+from lightning_tp_ckpt._parallel.successors import NOTE, Forwarder, Note, Slot, note_on, note_replacement, successor
+from lightning_tp_ckpt._sharding.dtensors import gather_whole
 
 # What lets a module that no plan names use its partner's shards, and still take and give whole tensors.
 _FOLLOWING_STYLES = {
@@ -48,7 +50,9 @@ class TieKeeper:
     def __enter__(self) -> Self:
         follow_replacements()
         allow_second_derivatives()
-        for plain_name, (module, name) in _by_name(self.model).items():
+        slots = _by_name(self.model)
+        _take_back(slots)
+        for plain_name, (module, name) in slots.items():
             note = self._note_place(module, name)
             if note.home is None:
                 note.home, self._names[note] = (module, name), plain_name
@@ -87,6 +91,7 @@ class TieKeeper:
         if isinstance(new, DTensor) and not isinstance(old, DTensor):
             self._note_place(module, name)
             inherit(old, new)
+            note_replacement(old, (module, name))
             if module not in self.older_hooks:
                 self.older_hooks[module] = hooks_of(module)
             return
@@ -123,6 +128,24 @@ def _by_name(model: nn.Module) -> dict[str, Slot]:
         for name, parameter in module._parameters.items()
         if parameter is not None
     }
+
+
+def _take_back(slots: dict[str, Slot]) -> None:
+    """Gives plain weights again to modules whose tied partners have been sharded without them, to be tied anew."""
+    for key, (module, name) in slots.items():
+        if type(old := module._parameters[name]) is Forwarder:
+            note = vars(old)[NOTE]
+            if note.home not in slots.values():
+                raise tied_to_another([key])
+            whole = module._parameters[name] = nn.Parameter(gather_whole(successor(old)).clone(), old.requires_grad)
+            vars(whole)[NOTE] = Note(id(whole), {note.home: None}, note.home)
+
+
+def tied_to_another(names: list[str]) -> ValueError:
+    return ValueError(
+        f"{format_list(names)}: tied to a model that was set up earlier, and sharding would untie them. "
+        "Put both models into one module, and set that up."
+    )
 
 
 def _tie(places: list[Slot], sharded: DTensor, paths: dict[nn.Module, str], mesh: DeviceMesh) -> None:

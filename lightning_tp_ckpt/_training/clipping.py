@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_tp_ckpt._parallel.dims import Peers
+from lightning_tp_ckpt._parallel.optimizer_state import follow_parameters
+from lightning_tp_ckpt._parallel.successors import is_replaced, successor
 from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._sharding.dtensors import place_gradient
 from lightning_tp_ckpt._sharding.layout import local, sharded_axes
@@ -18,6 +20,10 @@ from lightning_tp_ckpt._training.gradient_driver import driven_models, driver_of
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    """Lists the optimizers' parameters. One that holds any from before the sharding first gets their successors."""
+    for optimizer in optimizers:
+        if any(is_replaced(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+            follow_parameters(optimizer)
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -35,7 +41,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     Returns:
         The norm of all stages' whole gradients before clipping, as a plain tensor that is the same on every rank.
     """
-    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    parameters = list(map(successor, [parameters] if isinstance(parameters, Tensor) else parameters))
     # A stage may have nothing to train, and must still join the others. Some ranks may have freed the older models.
     driver = driver_of(parameters) if parameters else next((own.driver for own in driven_models()[::-1]), None)
     if driver is not None:

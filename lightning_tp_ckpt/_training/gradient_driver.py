@@ -21,6 +21,7 @@ from lightning_tp_ckpt._parallel.blocks.fully_shard import refuse_empty_shards
 from lightning_tp_ckpt._parallel.dims import ParallelDims, Peers
 from lightning_tp_ckpt._parallel.holders import Holders, is_under_fsdp
 from lightning_tp_ckpt._parallel.replicas import copy_gradients
+from lightning_tp_ckpt._parallel.successors import is_replaced
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind, reshard
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._training.averaging import PASS, STEP, GradientAverager
@@ -50,14 +51,15 @@ class DrivenModel:
         number: Counts the models of its driver, alike on all replicas.
         changed: Whether a gradient has arrived since the last average.
         blocked: Whether its gradients are accumulating, and must not be sent.
-        extra: Returns parameters outside the model that are averaged with its own.
+        extra: Returns parameters outside the model that are averaged with its own: by default, the `adopted` ones.
         on_step: Called before each optimizer step on its parameters.
     """
 
     def __init__(self, driver: "GradientDriver", model: nn.Module, holders: Holders, number: int) -> None:
         self.driver, self.model, self.holders, self.number = driver, model, holders, number
         self.changed = self.blocked = self._has_looked_at_shards = False
-        self.extra: Callable[[], Iterable[Tensor]] = tuple
+        self.adopted: list[Tensor] = []
+        self.extra: Callable[[], Iterable[Tensor]] = lambda: self.adopted
         self.on_step: Callable[[], None] = lambda: None
         self.find_modules()
         # FSDP2 makes calls across the replicas during the backward pass. One replica could start a bucket before such
@@ -199,7 +201,17 @@ class GradientDriver:
         own = DrivenModel(self, model, holders, len(self._sizes))
         self._sizes.append(sum(p.shape.numel() for p in own.parameters() if p.requires_grad and not is_lazy(p)))
         self._may_overlap &= own.averager.overlap_group is not None
+        for older in self.models():
+            taken = set(map(id, own.among(older.adopted)))
+            older.adopted = [p for p in older.adopted if id(p) not in taken and not is_replaced(p)]
         return own
+
+    def adopt(self, parameters: Sequence[Tensor]) -> None:
+        """Has those of an optimizer's parameters that no model holds averaged with its first model's, pass by pass."""
+        by_model, others = self.by_model(parameters)
+        if (first := next(iter(by_model), None)) is not None:
+            first.adopted += others
+            first.watch()
 
     def models(self) -> list[DrivenModel]:
         """Returns the models that are still there, oldest first."""

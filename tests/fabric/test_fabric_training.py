@@ -274,3 +274,23 @@ def test_on_cuda_devices():
     alone(lambda: (script(None, "1.pt"), script("1.pt", "2.pt")))
     run(4, lambda _: script("1.pt", "ours.pt"), backend="nccl")
     assert_alike(*(torch.load(name, map_location="cpu") for name in ("ours.pt", "2.pt")), 1e-4)
+
+
+@pytest.mark.parametrize("fsdp_size", [1, 2])
+def test_a_parameter_outside_the_model_is_averaged_before_the_scripts_own_clipping(fsdp_size):
+    def script(_=None):
+        fabric = launch(tp_plan=None, tensor_parallel_size=1, fsdp_size=fsdp_size)
+        model, scale, later = fabric.setup(Net()), nn.Parameter(torch.ones(())), nn.LayerNorm(13)
+        parameters = [*model.parameters(), scale, *later.parameters()]
+        optimizer, later = fabric.setup_optimizers(sgd(parameters)), fabric.setup(later)
+        parameters, seen = optimizer.param_groups[0]["params"], []
+        for batch in tokens(2):
+            fabric.backward((later(model(own_rows(fabric, batch))) * scale).sin().mean())
+            seen.append(whole([scale.grad, torch.nn.utils.clip_grad_norm_(parameters, 0.01)]))
+            optimizer.step()
+            optimizer.zero_grad()
+        return seen, weights(model), weights(later)
+
+    truth = alone(script)
+    for result in run(2, script):
+        assert_alike(result, truth)

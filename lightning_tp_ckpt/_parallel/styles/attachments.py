@@ -13,7 +13,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.hooks import wrap_method
-from lightning_tp_ckpt._parallel.successors import NOTE
+from lightning_tp_ckpt._parallel.successors import NOTE, note_replacement
 
 _CLASS = "_tp_ckpt_class"  # the attribute in which a DTensor names the subclass of `nn.Parameter` that it stands for
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -104,6 +104,7 @@ def _convert(method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwa
 def _shard(method: Callable[..., None], record: Any, parameter: Tensor, /, *args: Any, **kwargs: Any) -> None:
     method(record, parameter, *args, **kwargs)
     inherit(parameter, record.sharded_param)
+    note_replacement(parameter, (record._module_info.module, record._module_info.param_name))
 
 
 def _unshard(method: Callable[..., None], record: Any, /) -> None:

@@ -16,6 +16,7 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.memory import is_parameter
 from lightning_tp_ckpt._deferred.interception import note_use_of_data
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
+from lightning_tp_ckpt._parallel.successors import Forwarder
 from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import follow_requires_grad
@@ -70,9 +71,9 @@ class WholeTensor(DTensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        return handler_of(func)(func, args, kwargs or {})
+        return NotImplemented if Forwarder in types else handler_of(func)(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -216,17 +217,13 @@ class WholeTensor(DTensor):
         vars(whole).update({k: v for k, v in vars(self).items() if not (k.startswith("_") or hasattr(WholeTensor, k))})
         return whole.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def _is_offset(self) -> bool:
-        """Whether it begins inside its storage, as a gradient in a bucket does. torch cannot copy such a wrapper."""
-        return bool(layout.local(self).storage_offset())
-
     def __copy__(self) -> Any:
         copy = self.data.requires_grad_(self.requires_grad)
         vars(copy).update(vars(self) | vars(copy))
         return copy
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        if self.view_of is not None or (self._is_offset() and not is_parameter(self)):
+        if self.view_of is not None or (_is_offset(self) and not is_parameter(self)):
             return self.detach().clone()
         with as_dtensors([self]):
             grad = self.grad if is_parameter(self) else None
@@ -248,9 +245,14 @@ class CutActivation(WholeTensor):
     stays_dtensor = False
 
 
+def _is_offset(tensor: WholeTensor) -> bool:
+    """Whether it begins inside its storage, as a gradient in a bucket does. torch cannot copy such a wrapper."""
+    return bool(layout.local(tensor).storage_offset())
+
+
 def _reduce_share(tensor: WholeTensor) -> Any:
     """Hands a process of this rank's own, such as the writer of torch's `async_save`, the DTensor that torch knows."""
-    share = layout.local(tensor).clone() if tensor._is_offset() else layout.local(tensor)
+    share = layout.local(tensor).clone() if _is_offset(tensor) else layout.local(tensor)
     bare = layout.wrap_as(DTensor, share, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
     return bare.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 

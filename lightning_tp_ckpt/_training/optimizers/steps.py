@@ -19,7 +19,6 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.dims import Peers
 from lightning_tp_ckpt._parallel.optimizer_state import shard_state
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
-from lightning_tp_ckpt._parallel.successors import follow_parameters, is_replaced
 from lightning_tp_ckpt._parallel.whole.edits import Writes
 from lightning_tp_ckpt._parallel.whole.moves import THREAD
 from lightning_tp_ckpt._parallel.whole.routing import is_marked
@@ -59,10 +58,9 @@ def adapt_optimizer(optimizer: Optimizer, driver: GradientDriver | None = None) 
             )
         undo.callback(vars(optimizer).update, {_DRIVER: vars(optimizer).get(_DRIVER)})
         vars(optimizer)[_DRIVER] = driver
+    parameters_of(optimizer)  # it may be older than the sharding
     if getattr(optimizer.step, _ADAPTED, False):
         return undo
-    if any(map(is_replaced, parameters_of(optimizer))):
-        follow_parameters(optimizer)
     before = vars(optimizer).get("step")  # a scheduler's wrapper, which counts the steps
 
     @functools.wraps(before or type(optimizer).step)
@@ -102,9 +100,9 @@ def _stop_watching(key: object) -> None:
 def _adapt_if_watched(optimizer: Optimizer, *_: object) -> None:
     if getattr(optimizer.step, _ADAPTED, False) or THREAD.in_step:
         return
-    parameters = parameters_of(optimizer)
-    own, models = set(map(id, parameters)), [m for ref in list(_WATCHED.values()) if (m := ref()) is not None]
-    if any(map(is_replaced, parameters)) or not all(own.isdisjoint(map(id, m.parameters())) for m in models):
+    own = set(map(id, parameters_of(optimizer)))
+    models = [model for ref in list(_WATCHED.values()) if (model := ref()) is not None]
+    if not all(own.isdisjoint(map(id, m.parameters())) for m in models):
         adapt_optimizer(optimizer)
         _adapt_running_step(optimizer)
 
