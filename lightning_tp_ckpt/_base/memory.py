@@ -105,7 +105,7 @@ def without_collection() -> Iterator[None]:
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Tells whether the tensor's class computes its operators itself, from other tensors, as a DTensor does."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.__class__.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_parameter(tensor: Tensor) -> bool:

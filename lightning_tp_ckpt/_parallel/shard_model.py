@@ -15,6 +15,7 @@ from lightning_tp_ckpt._comm.control.gloo_gathers import avoid_coalesced_gathers
 from lightning_tp_ckpt._comm.control.lockstep import on_all_ranks
 from lightning_tp_ckpt._parallel import meta
 from lightning_tp_ckpt._parallel.adapters import SHARDING_ADAPTERS
+from lightning_tp_ckpt._parallel.aliases import aliases_in, refuse_training_apart
 from lightning_tp_ckpt._parallel.blocks.fsdp_passes import passes_of
 from lightning_tp_ckpt._parallel.blocks.fully_shard import shard_over_replicas
 from lightning_tp_ckpt._parallel.blocks.running import run_blocks_by
@@ -85,12 +86,14 @@ def shard_model(
     if mesh.device_type == "cpu":
         avoid_coalesced_gathers()
     buffers = {(owner, name): buffer for _, owner, name, buffer in _buffers(model)}
+    aliases = aliases_in(model)
     with forwarding(), TieKeeper(model, mesh[TENSOR_AXIS] if mesh.ndim > 1 else mesh) as ties, marking(model):
         if before is not None:
             remember_sizes(model)  # the user's code may divide counts of heads
             with _together(layout, ties):
                 before()
                 ties.tie_again()
+                aliases += aliases_in(model)  # it may have built the layers
         with _together(layout, ties):
             plan, check = recipe.tp_plan, recipe.check_plan
             unmatched = [] if plan is None else apply_plan(model, plan, ties, lenient=lenient, check=check)
@@ -107,6 +110,7 @@ def shard_model(
                 shard_over_replicas(model, layout)
                 ties.tie_again()
     with _together(layout, ties):
+        refuse_training_apart(model, aliases)
         if recipe.loss_parallel:
             cut_logits(model, mesh)
         mark_model(model, expects_fsdp=isinstance(layout, DeviceMesh))

@@ -19,6 +19,8 @@ Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
 NOTE = "_tp_ckpt_tie_note"
 
+_OLD_VIEW = "a view of {} was taken before the model was sharded, and cannot follow it. Take the view where it is used."
+
 _replaced: list[list[tuple[weakref.ref[Tensor], Slot]]] = []  # one list for each `forwarding` that is open
 
 
@@ -86,6 +88,8 @@ def forwarding() -> Iterator[None]:
             module, name = note.home or (module, name)
             if isinstance(new := module._parameters.get(name), DTensor) and new.shape == old.shape:
                 note.home, old.grad, old.data = (module, name), None, old.new_empty(0)
+                old._backward_hooks = None  # the table has gone to its successor
+                refuse_gradients(old, _OLD_VIEW.format(f"{type(module).__name__}.{name}"))
                 old.__dict__, old.__class__ = {NOTE: note}, Forwarder
 
 
@@ -93,3 +97,13 @@ def note_replacement(old: Tensor, slot: Slot) -> None:
     """Tells `forwarding` that a sharded parameter is taking the place of `old`."""
     if _replaced and issubclass(type(old), nn.Parameter):
         _replaced[0].append((weakref.ref(old), slot))
+
+
+def refuse_gradients(tensor: Tensor, text: str) -> None:
+    """Makes it a `ValueError` to train a tensor, which may still be read."""
+
+    def refuse(_: Tensor) -> None:
+        raise ValueError(text)
+
+    if tensor.requires_grad:
+        tensor.register_hook(refuse)

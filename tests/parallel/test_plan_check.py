@@ -13,6 +13,7 @@ import torch.distributed as dist
 import transformers
 from support import fabrics
 from support.devices import host_syncs
+from support.models import plain
 from support.models.blocks import (
     SUMMED,
     WIDTH,
@@ -469,6 +470,22 @@ def test_a_proposed_block_that_fails_gathers_on_all_ranks_and_says_so():
         return weights(model)
 
     same_as_one_device(main, 4)
+
+
+def test_a_layer_of_the_users_plan_gives_whole_values_outside_its_block():
+    class Probed(plain.Net):
+        def loss(self, batch):
+            loss, second = super().loss(batch), self.blocks[1]
+            return loss + second.up(self.embed(batch)).sin().mean()
+
+    def main(_):
+        plain.fit(model := Probed(), {"tp_plan": plain.PLAN}, max_steps=2)
+        if dist.is_initialized():
+            model(plain.tokens()[0])
+            assert [block.is_cut for block in blocks_of(model.blocks)] == [True, True]
+        return weights(model)
+
+    same_as_one_device(main)
 
 
 def test_sequence_and_loss_parallelism_are_checked_too():

@@ -43,6 +43,11 @@ def frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
+def owner_of_frame(frame: types.FrameType) -> Any:
+    """Returns the object whose method runs in a frame, or `None`."""
+    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+
+
 def called_modules() -> Iterator[nn.Module]:
     """Yields the modules whose calls are under way, from the inside out."""
     return (frame.f_locals["self"] for frame in frames() if frame.f_code is _MODULE_CALL)
@@ -57,8 +62,7 @@ def calls_around(module: nn.Module) -> list[ModuleCall]:
     calls: list[ModuleCall] = []
     methods: list[ModuleCall] = []
     for frame in frames():
-        code = frame.f_code
-        owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+        code, owner = frame.f_code, owner_of_frame(frame)
         is_wrapper = type(owner).__module__.startswith("lightning.fabric.")
         if not isinstance(owner, nn.Module) or is_wrapper or module not in set(modules_in(owner)):
             continue

@@ -23,7 +23,7 @@ from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forw
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.attributes import numbers_in, word_for
 from lightning_tp_ckpt._parallel.plans.block import Block
-from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, pipeline_steps
+from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, frames, owner_of_frame, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_library, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Variant, Verdict, likeness
@@ -58,7 +58,7 @@ class Watcher:
         self._is_running = self._is_alone = False
         self._number: int | None = None
         columns = [member for member, style in block.styles.items() if style in (*COLUMNS, "ColwiseParallel")]
-        for layer in columns if block.is_proposed else columns[:1]:
+        for layer in columns:
             if layer is not block.module:
                 layer.register_forward_pre_hook(self._before_layer)
 
@@ -134,8 +134,15 @@ class Watcher:
         elif not self._is_running and torch._C._current_graph_task_id() < 0:
             if not self.kind.is_called:
                 self._verdict(layer, None)
-            elif self.block.is_proposed and self.block.is_cut and self.block.module not in set(called_modules()):
+            elif self.block.is_cut and self._is_from_outside():
                 self.block.switch(None)  # until the block's next call
+
+    def _is_from_outside(self) -> bool:
+        """Tells whether the caller must get whole values. Under the user's plan, a block's methods may want parts."""
+        if self.block.is_proposed:
+            return self.block.module not in set(called_modules())
+        is_own = (owner_of_frame(frame) is self.block.module for frame in frames())
+        return self.kind.checks and self.kind.can_gather and not any(is_own)
 
     def _after(self, module: nn.Module, args: Arguments, kwargs: Keywords, output: object) -> object:
         if not torch.compiler.is_compiling():

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from support import fabrics
 from support.fabrics import assert_alike, launch, loss_of, whole
-from support.models.plain import PLAN, Net, fit, saved, shard, step, tokens, weights, world_mesh
+from support.models.plain import PLAN, Net, fit, saved, shard, step, tokens, trainer, weights, world_mesh
 from support.ranks import alone, failure, run
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -151,3 +151,66 @@ def test_sharding_tied_modules_one_by_one_is_refused():
         return failure(apply_tp_plan, head, world_mesh(), {"head": "colwise_gather_output"}, kind=ValueError)
 
     assert run(2, main)[0].startswith("head.weight: tied to a model that was set up earlier")
+
+
+def tie_data(model):
+    model.head.weight.data = model.embed.weight.data
+
+
+def tie_transposed(model):
+    model.blocks[0].down.weight = nn.Parameter(model.blocks[0].up.weight.T)
+
+
+def tie_rows(model):
+    model.register_buffer("rows", model.head.weight.data[4:6])
+
+
+@LAYOUTS
+def test_weights_that_share_only_their_memory_serve_for_inference_and_are_not_trained_apart(layout):
+    def main(_):
+        texts = []
+        for tie in (tie_data, tie_transposed, tie_rows):
+            tie(truth := Net()), tie(model := Net())
+            model = launch(**layout).setup(model)
+            assert_alike(model(tokens()[0]), truth(tokens()[0]))
+            texts.append(failure(model(tokens()[0]).sum().backward, kind=ValueError).split(" shared their memory")[0])
+        return texts
+
+    names = ["embed.weight and head.weight", "blocks.0.up.weight and blocks.0.down.weight", "head.weight and rows"]
+    assert run(2, main)[0] == names
+
+
+def test_weights_that_lie_side_by_side_or_interleaved_in_one_storage_are_trained():
+    def script():
+        model = Net()
+        rows, columns = torch.randn(16, 8).chunk(2), torch.randn(8, 16).chunk(2, dim=1)
+        for block, up, down in zip(model.blocks, rows, columns, strict=True):
+            block.up.weight, block.down.weight = nn.Parameter(up), nn.Parameter(down)
+        fit(model, {"tp_plan": PLAN}, max_steps=2)
+        return weights(model)
+
+    equals_one_device(script)
+
+
+def test_training_through_a_view_from_before_the_sharding_is_refused():
+    def main(_):
+        view = (model := Net()).head.weight.T
+        apply_tp_plan(model, world_mesh(), PLAN)
+        return failure(view.sum().backward, kind=ValueError)
+
+    assert run(2, main)[0].startswith("a view of Linear.weight was taken before the model was sharded")
+
+
+@LAYOUTS
+def test_a_model_that_is_first_sharded_in_inference_mode_keeps_its_list(layout):
+    class Predicting(Keeping):
+        def predict_step(self, batch):
+            return F.linear(self.embed(batch), self.by_name["head"])
+
+    def script():
+        loader = torch.utils.data.DataLoader(tokens(1), batch_size=None)
+        predicted = trainer(layout).predict(model := Predicting(), loader)
+        fit(model, layout, max_steps=2)
+        return predicted, weights(model)
+
+    equals_one_device(script)
