@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, world_mesh
 from support.ranks import DIED, alone, failure, run
+from torch.utils.data import DataLoader, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_tp_ckpt import apply_tp_plan
@@ -199,3 +200,27 @@ def test_a_hook_that_reads_attention_weights():
     assert_same(run(2, watch), [alone(watch), []], 1e-5)
     texts = run(2, lambda _: failure(watch, check_plan=False, kind=RuntimeError), **PATIENT)
     assert all("such as attention weights" in text and "needs every rank" in text for text in texts)
+
+
+def test_a_loaders_worker_that_reads_a_sharded_weight_gets_an_error():
+    def main(_):
+        table = apply_tp_plan(Net(), world_mesh(), PLAN).embed.weight.detach()
+        loader = DataLoader(TensorDataset(table), num_workers=1, multiprocessing_context="fork")
+        with pytest.raises(RuntimeError, match=r"of embed\.weight needs the other ranks, and a forked process"):
+            next(iter(loader))
+        return table.sum().item()
+
+    assert run(2, main, **PATIENT) == [pytest.approx(Net().embed.weight.sum().item(), abs=1e-5)] * 2
+
+
+def test_an_optimizer_that_deals_out_sharded_parameters_among_their_holders_is_refused():
+    class Dealing(Net):
+        def configure_optimizers(self):
+            from torch.distributed.optim import ZeroRedundancyOptimizer  # the import warns
+
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.SGD, lr=0.1)
+
+    def main(_):
+        return failure(fit, Dealing(), {"tp_plan": PLAN}, max_steps=2, kind=ValueError)
+
+    assert "on only some of the ranks that hold the shards" in run(2, main, **PATIENT)[0]

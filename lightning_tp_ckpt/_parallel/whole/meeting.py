@@ -83,6 +83,11 @@ def _resolved(group: Ranks) -> dist.ProcessGroup:
 def _meet(purpose: _Purpose, group: Ranks) -> tuple[bool, bool]:
     if (group := _resolved(group)).size() == 1 or is_traced():
         return True, True
+    if os.getpid() != watch().process:
+        raise RuntimeError(
+            f"{purpose.what} needs the other ranks, and a forked process, such as a DataLoader's worker, cannot reach "
+            "them. Compute the value before, and hand it a plain tensor, as from full_tensor()."
+        )
     # Selective checkpointing must see the same operators when it recomputes, and gloo takes no tensor of torch.func.
     with _disable_current_modes(), torch._C._DisableFuncTorch():
         return watch().place(group).meet(purpose)
@@ -129,7 +134,7 @@ class _StuckDetector:
         self.store = dist.PrefixStore(prefix, distributed_c10d._get_default_store())
         self._places: dict[tuple[int, ...], _Place] = {}
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._done, self._process = threading.Event(), os.getpid()
+        self._done, self.process = threading.Event(), os.getpid()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         weakref.finalize(world, self._stop)  # also at exit, before the interpreter frees a group that still waits
@@ -139,7 +144,7 @@ class _StuckDetector:
         return self._places.get(ranks) or self._places.setdefault(ranks, _Place(self, ranks))
 
     def _stop(self) -> None:
-        if os.getpid() == self._process:  # a DataLoader's worker has neither the thread nor the right to the sockets
+        if os.getpid() == self.process:  # a DataLoader's worker has neither the thread nor the right to the sockets
             self._done.set()
             self._thread.join(1)
             for place in self._places.values():

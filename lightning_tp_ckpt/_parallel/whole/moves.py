@@ -35,11 +35,12 @@ class _Thread(threading.local):
     Attributes:
         in_step: An optimizer's own code, whose plain tensors are equal on all ranks, and which wants plain results.
         meets: Code that some ranks may skip.
+        counts_edits: Code whose writes may differ between the ranks: all but torch's and transformers' optimizers.
         draws_slices: Initialisers, whose random fills need not give one device's very numbers.
     """
 
     in_step = False
-    meets = True
+    meets = counts_edits = True
     draws_slices = False
 
 
@@ -189,7 +190,7 @@ class _Overwritten(torch.autograd.Function):
 def note_write(target: DTensor, share: Tensor) -> None:
     """Tells autograd that `share`, which is the target's own memory, has been changed in place."""
     Writes.count += is_sharded(target)
-    if not THREAD.in_step:
+    if THREAD.counts_edits:
         count_edit(target)
     if needs_grad(share):
         _Overwritten.apply(target, wrapped(share, Form.of(target)))

@@ -137,7 +137,7 @@ def for_each(call: TorchCall) -> Any:
     results = call.on(lambda t: shares[id(t)].pop(0) if shares.get(id(t)) else moves.gathered(t, call.name))
     if call.written:
         edits.Writes.count += 1
-        for target in () if THREAD.in_step else call.written:
+        for target in call.written if THREAD.counts_edits else ():
             edits.count_edit(target)
         torch.autograd.graph.increment_version(call.written)
         return results and call.args[0]

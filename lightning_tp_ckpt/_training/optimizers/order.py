@@ -10,6 +10,8 @@ from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import GradientDriver
 
+KNOWN_HOMES = ("torch.optim.", "transformers.")  # their optimizers do the same on every rank, and draw no numbers
+
 _COUNT = "_tp_ckpt_ordered"
 
 
@@ -24,7 +26,7 @@ def follow_first_order(optimizer: Optimizer, driver: GradientDriver) -> None:
     """
     if vars(optimizer).get(_COUNT) == (count := len(parameters_of(optimizer))):
         return
-    may_sort = f"{type(optimizer).__module__}.".startswith(("torch.optim.", "transformers."))
+    may_sort = f"{type(optimizer).__module__}.".startswith(KNOWN_HOMES)
     places = {id(p): (own.number, n) for own in driver.models() for n, p in enumerate(own.held())}
     for peers in (peers for peers in (driver.dims.replicas, driver.dims.tensor) if peers.size > 1):
         own = [[places.get(id(p), (-1, *p.size())) for p in group["params"]] for group in optimizer.param_groups]

@@ -28,7 +28,7 @@ from lightning_tp_ckpt._sharding.layout import local, wrap_like
 from lightning_tp_ckpt._training.averaging import STEP
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import GradientDriver, driver_of
-from lightning_tp_ckpt._training.optimizers.order import follow_first_order
+from lightning_tp_ckpt._training.optimizers.order import KNOWN_HOMES, follow_first_order
 from lightning_tp_ckpt._training.randomness import as_first
 
 _ELEMENTWISE = frozenset(
@@ -173,10 +173,10 @@ def _run_step(optimizer: Optimizer, own_step: Callable[..., object], args: Argum
 @contextlib.contextmanager
 def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientDriver | None) -> Iterator[None]:
     """Surrounds the optimizer's own code. Its parameters and state are whole tensors, and replicas draw one noise."""
-    home, before = type(optimizer).step.__module__, (THREAD.in_step, THREAD.meets)
+    home, before = type(optimizer).step.__module__, (THREAD.in_step, THREAD.meets, THREAD.counts_edits)
     has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
-    is_known = home.startswith(("torch.", "transformers."))
-    THREAD.in_step, THREAD.meets = True, has_hooks or not is_known
+    is_known = home.startswith(KNOWN_HOMES)
+    THREAD.in_step, THREAD.meets, THREAD.counts_edits = True, has_hooks or not is_known, not is_known
     is_elementwise = home in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
     takes_shares = sharded and is_elementwise and not is_below_compiler()  # it would compile each step's shares anew
     if is_loaded := is_elementwise and _has_scripts_state(optimizer, sharded):
@@ -192,7 +192,7 @@ def _updating(optimizer: Optimizer, sharded: Sequence[Tensor], driver: GradientD
                 stack.enter_context(_on_shares(optimizer, sharded))
             yield
     finally:
-        THREAD.in_step, THREAD.meets = before
+        THREAD.in_step, THREAD.meets, THREAD.counts_edits = before
 
 
 def _has_scripts_state(optimizer: Optimizer, sharded: Sequence[Tensor]) -> bool:
