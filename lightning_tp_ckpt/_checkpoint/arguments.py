@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._checkpoint.load.file_weights import Preprocess
 from lightning_tp_ckpt._storage.files import Location, is_path
+from lightning_tp_ckpt._training.clipping import parameters_of
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 InitialWeights = _Paths | Mapping[str, _Paths] | None
@@ -71,7 +72,9 @@ def unwrap(model: Any, optimizer: Any, lr_scheduler: object) -> tuple[nn.Module,
         while is_wrapped(model):  # its `module` is the one from before the strategy's `parallelize_fn`
             model = next(model.children())
         model = getattr(model, "_orig_mod", model)  # Fabric compiles it again
-    return model, bare_optimizer(optimizer)
+    if (optimizer := bare_optimizer(optimizer)) is not None:
+        parameters_of(optimizer)  # it may be older than the sharding
+    return model, optimizer
 
 
 def bare_optimizer(optimizer: Any) -> Any:

@@ -5,7 +5,7 @@ A plain parameter cannot become a DTensor in place, since Python lays the two cl
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +19,7 @@ Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
 NOTE = "_tp_ckpt_tie_note"
 
-_OLD_VIEW = "a view of {} was taken before the model was sharded, and cannot follow it. Take the view where it is used."
-
-_replaced: list[list[tuple[weakref.ref[Tensor], Slot]]] = []  # one list for each `forwarding` that is open
+_replaced: list[list[tuple[Callable[[], Tensor | None], Slot]]] = []  # one list for each open `forwarding`
 
 
 @dataclass(eq=False)
@@ -86,17 +84,24 @@ def forwarding() -> Iterator[None]:
         if (old := reference()) is not None and type(old) is not Forwarder:
             note = note_on(old) or Note(id(old))
             module, name = note.home or (module, name)
-            if isinstance(new := module._parameters.get(name), DTensor) and new.shape == old.shape:
-                note.home, old.grad, old.data = (module, name), None, old.new_empty(0)
-                old._backward_hooks = None  # the table has gone to its successor
-                refuse_gradients(old, _OLD_VIEW.format(f"{type(module).__name__}.{name}"))
-                old.__dict__, old.__class__ = {NOTE: note}, Forwarder
+            new = module._parameters.get(name)
+            if isinstance(new, DTensor) and new is not old and new.shape == old.shape:
+                note.home, vars(old)[NOTE] = (module, name), note
+                if issubclass(type(old), nn.Parameter):  # else only an optimizer can follow it
+                    _make_forwarder(old, note, f"{type(module).__name__}.{name}")
+
+
+def _make_forwarder(old: Tensor, note: Note, name: str) -> None:
+    old.grad, old.data = None, old.new_empty(0)
+    old._backward_hooks = None  # the table has gone to its successor
+    refuse_gradients(old, f"a view of {name} was taken before the model was sharded. Take it where it is used.")
+    old.__dict__, old.__class__ = {NOTE: note}, Forwarder
 
 
 def note_replacement(old: Tensor, slot: Slot) -> None:
     """Tells `forwarding` that a sharded parameter is taking the place of `old`."""
-    if _replaced and issubclass(type(old), nn.Parameter):
-        _replaced[0].append((weakref.ref(old), slot))
+    if _replaced:  # a real weight must be freed at once, and torch cannot fill a meta one that is weakly referred to
+        _replaced[0].append(((lambda: old) if old.is_meta else weakref.ref(old), slot))
 
 
 def refuse_gradients(tensor: Tensor, text: str) -> None:

@@ -7,13 +7,15 @@ from typing import Any, cast
 
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types as optimizers_foreach_types
 from torch.utils import _foreach_utils
 
 from lightning_tp_ckpt._base.hooks import home_of, wrap_method
-from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
+from lightning_tp_ckpt._base.names import modules_in, prefixed_modules, unwrapped
 from lightning_tp_ckpt._deferred.interception import intercept_for_good
+from lightning_tp_ckpt._parallel.successors import forwarding, is_replaced
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing
 from lightning_tp_ckpt._parallel.whole.fsdp_patches import reach_parameters
 from lightning_tp_ckpt._parallel.whole.meeting import watch
@@ -80,6 +82,16 @@ def _show_parameter(method: Callable[..., None], record: Any, parameter: nn.Para
     method(record, parameter)
 
 
+def _shard_group(method: Callable[..., None], group: Any, params: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps the method in which `fully_shard` replaces parameters, for a plain loop's call after `apply_tp_plan`."""
+    is_ours = not _sharding and any(inner in _prefixes for module in modules for inner in modules_in(module))
+    if is_ours and any(map(is_replaced, params)):
+        raise ValueError("this would untie a sharded weight. Put its modules into one fully_shard call.")
+    with forwarding() if is_ours else contextlib.nullcontext():
+        method(group, params, modules, *args, **kwargs)
+
+
 for kinds in (optimizers_foreach_types, _foreach_utils._foreach_supported_types):  # torch goes by the exact type
     kinds.append(WholeTensor)
 wrap_method(FSDPParam, "_setattr_on_modules", _show_parameter)
+wrap_method(FSDPParamGroup, "__init__", _shard_group)

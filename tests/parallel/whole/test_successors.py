@@ -10,6 +10,8 @@ from support.fabrics import assert_alike, launch, loss_of, whole
 from support.models.plain import PLAN, Net, fit, saved, shard, step, tokens, trainer, weights, world_mesh
 from support.ranks import alone, failure, run
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
@@ -212,5 +214,29 @@ def test_a_model_that_is_first_sharded_in_inference_mode_keeps_its_list(layout):
         predicted = trainer(layout).predict(model := Predicting(), loader)
         fit(model, layout, max_steps=2)
         return predicted, weights(model)
+
+    equals_one_device(script)
+
+
+def test_a_plain_loops_own_fully_shard_keeps_older_optimizers_lists_and_ties():
+    def script(_=None):
+        model, mesh = Net(), None
+        everything, first = list(model.parameters()), sgd(model.blocks.parameters())
+        if dist.is_initialized():
+            mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("data_parallel", "tensor_parallel"))
+            apply_tp_plan(model, mesh, PLAN)
+        second = sgd(model.head.parameters())
+        if mesh is not None:
+            save_checkpoint("a.pt", fabrics.with_fsdp(model, mesh), optimizer=first)
+            load_checkpoint("a.pt", model, optimizer=first)
+            tied = Net()
+            tied.head.weight = tied.embed.weight
+            fully_shard(apply_tp_plan(tied, mesh, PLAN).embed, mesh=mesh["data_parallel"])
+            assert "would untie" in failure(fully_shard, tied, mesh=mesh["data_parallel"], kind=ValueError)
+        for batch in tokens(2):
+            model.loss(batch).backward()
+            torch.nn.utils.clip_grad_norm_(everything, 0.1)
+            first.step(), second.step(), model.zero_grad()
+        return weights(model)
 
     equals_one_device(script)
