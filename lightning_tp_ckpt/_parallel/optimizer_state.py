@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.memory import Arena
 from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
-from lightning_tp_ckpt._parallel.successors import note_on
+from lightning_tp_ckpt._parallel.successors import note_on, successor
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
@@ -83,7 +83,7 @@ def follow_parameters(optimizer: Optimizer) -> None:
 
 
 def _successor(parameter: Tensor) -> Tensor:
-    if (note := note_on(parameter)) is None or note.home is None:
+    if (note := note_on(parameter := successor(parameter))) is None or note.home is None:
         return parameter
     module, name = note.home
     if (new := module._parameters.get(name)) is None:

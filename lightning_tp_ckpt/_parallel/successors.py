@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -29,6 +30,7 @@ class Note:
     owner: int  # the parameter's id, since its attributes may be copied to another
     places: dict[Slot, None] = field(default_factory=dict)  # all that have held it
     home: Slot | None = None  # where its successor is
+    successor: Tensor | None = None  # what was there when the sharding ended
 
 
 def note_on(parameter: Tensor | None) -> Note | None:
@@ -59,17 +61,13 @@ class Forwarder(nn.Parameter):
         delattr(successor(self), name)
 
 
+@torch.compiler.disable
 def successor(tensor: Tensor) -> Tensor:
     """Returns the parameter that a `Forwarder` stands for, and any other tensor as it is."""
-    if type(tensor) is not Forwarder:
-        return tensor
-    module, name = vars(tensor)[NOTE].home
-    if (parameter := module._parameters.get(name)) is None:
-        raise RuntimeError(
-            f"this parameter was taken from a {type(module).__name__} before that was sharded, and the module has no "
-            f"{name!r} any more. Take the parameters from the sharded model."
-        )
-    return parameter_behind(parameter)
+    if type(tensor) is Forwarder:
+        while (note := note_on(tensor)) is not None and note.successor is not None:  # FSDP2 may have come later
+            tensor = note.successor
+    return tensor
 
 
 @contextlib.contextmanager
@@ -80,13 +78,14 @@ def forwarding() -> Iterator[None]:
         yield
     finally:
         replaced = _replaced.pop()
-    for reference, (module, name) in replaced:
+    replaced = [(weakref.ref(old), slot) for reference, slot in replaced if (old := reference()) is not None]
+    for reference, slot in replaced:
         if (old := reference()) is not None and type(old) is not Forwarder:
             note = note_on(old) or Note(id(old))
-            module, name = note.home or (module, name)
+            module, name = note.home or slot
             new = module._parameters.get(name)
             if isinstance(new, DTensor) and new is not old and new.shape == old.shape:
-                note.home, vars(old)[NOTE] = (module, name), note
+                note.home, note.successor, vars(old)[NOTE] = (module, name), parameter_behind(new), note
                 if issubclass(type(old), nn.Parameter):  # else only an optimizer can follow it
                     _make_forwarder(old, note, f"{type(module).__name__}.{name}")
 

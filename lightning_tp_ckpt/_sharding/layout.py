@@ -232,7 +232,7 @@ def wrap_like(share: Tensor, tensor: Tensor) -> Tensor:
     """Returns a tensor that is sharded as `tensor` is, of which this rank holds `share`."""
     if not isinstance(tensor, DTensor):
         return share
-    result = DTensor.__new__(type(tensor), share, tensor._spec, requires_grad=False)  # `__init__` does nothing, slowly
+    result = DTensor.__new__(tensor.__class__, share, tensor._spec, requires_grad=False)  # `__init__` only takes time
     if name := tensor.__dict__.get("whole_name"):
         result.__dict__["whole_name"] = name
     return result

@@ -59,8 +59,8 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(tensor: Any) -> "Form":
-        name = getattr(tensor, "whole_name", "a DTensor")
-        return Form(type(tensor), name, tensor.device_mesh, tensor.placements, tensor.shape, layout.spec_of(tensor))
+        kind, name = tensor.__class__, getattr(tensor, "whole_name", "a DTensor")
+        return Form(kind, name, tensor.device_mesh, tensor.placements, tensor.shape, layout.spec_of(tensor))
 
     def fits(self, tensor: Tensor) -> bool:
         """Returns whether `tensor` is a DTensor of which each rank holds the same elements."""

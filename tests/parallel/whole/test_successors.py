@@ -84,10 +84,22 @@ def test_it_holds_no_memory_and_a_copy_of_the_model_has_its_own():
         assert torch.equal(model.kept[2].to_local(), model.blocks[0].up.weight.to_local())
         twin = copy.deepcopy(model := apply_tp_plan(Keeping(), world_mesh(), PLAN))
         assert twin.by_name["head"] is twin.head.weight is not model.head.weight
-        del model.head.weight
-        return failure(torch.sum, model.by_name["head"], kind=RuntimeError)
 
-    assert "the module has no 'weight' any more" in run(2, main)[0]
+    run(2, main)
+
+
+def test_it_may_be_taken_out_of_the_model_and_put_back():
+    def script():
+        model = Keeping()
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), PLAN)
+        model.head.weight = nn.Parameter(model.head.weight.detach() * 2)
+        step(model, sgd(model.parameters()))
+        model.head.weight = model.by_name["head"]
+        step(model, sgd(model.parameters()), 2)
+        return weights(model)
+
+    equals_one_device(script)
 
 
 @LAYOUTS
