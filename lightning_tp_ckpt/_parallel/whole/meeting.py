@@ -97,6 +97,12 @@ def connect(group: dist.ProcessGroup) -> None:
     """Prepares a group's meetings while all its ranks are sure to be here. They then notice at once if one ends."""
     if group.size() > 1:
         watch().place(group).connect()
+        watch().sharding_thread = threading.current_thread()
+
+
+def is_in_background() -> bool:
+    """Tells whether this thread may be running beside training, whose collective calls would mix with its own."""
+    return threading.current_thread() not in (threading.main_thread(), watch().sharding_thread)
 
 
 def cancel(appointment: str) -> None:
@@ -132,6 +138,7 @@ class _StuckDetector:
         self.has_limit, self.is_in_meeting, self.world_size = world.rank() == 0, False, world.size()
         prefix = f"lightning_tp_ckpt/meetings {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         self.store = dist.PrefixStore(prefix, distributed_c10d._get_default_store())
+        self.sharding_thread = threading.current_thread()
         self._places: dict[tuple[int, ...], _Place] = {}
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._done, self.process = threading.Event(), os.getpid()

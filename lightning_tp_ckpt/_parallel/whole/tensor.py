@@ -20,6 +20,7 @@ from lightning_tp_ckpt._parallel.successors import Forwarder
 from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import follow_requires_grad
+from lightning_tp_ckpt._parallel.whole.meeting import is_in_background
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.routing import ASK_ABOUT_VALUES, as_dtensors, handler_of, run, run_as_dtensors
 from lightning_tp_ckpt._sharding import layout
@@ -208,6 +209,8 @@ class WholeTensor(DTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles the whole tensor, as a plain one. It goes to the host, since a pickler keeps all to its end."""
         try:
+            if is_sharded(self) and is_in_background():
+                raise RuntimeError(f"a save of {self.whole_name} gathers it, which a background thread cannot do")
             whole = gathered(self.detach().clone(), "a save")
         except RuntimeError as error:
             error.add_note("To write weights to a file, call save_checkpoint on all ranks.")

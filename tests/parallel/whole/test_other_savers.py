@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -86,6 +87,8 @@ def test_a_save_that_would_hold_one_ranks_shards_is_an_error():
         text = failure(save_file, state, "a.safetensors", kind=RuntimeError)
         assert text.startswith("embed.weight is sharded") and "save_checkpoint" in text
         assert not os.path.exists("a.safetensors")
+        saving = ThreadPoolExecutor().submit(torch.save, state, "a.pt")
+        assert "which a background thread cannot do" in failure(saving.result, kind=RuntimeError)
         if rank == 0:
             with pytest.raises(RuntimeError, match=r"(?s)a save of embed.weight needs every rank.*save_checkpoint"):
                 torch.save(state, "a.pt")
