@@ -6,6 +6,8 @@ from support.models.plain import PLAN, Fsdp, Net, SelfSharding, assert_same, fit
 from support.models.staged import STAGED, Staged, Whole, grouped, keep_stage
 from support.ranks import failure, logged, run
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import ScheduleInterleavedZeroBubble
 
 from lightning_tp_ckpt import load_checkpoint, save_checkpoint
 
@@ -120,3 +122,39 @@ def test_weights_tied_across_stages_are_refused_by_name():
 def test_a_pattern_must_match_on_some_stage():
     plan = STAGED | {"tp_plan": PLAN | {"blocks.0.norm": "replicated_with_grad_allreduce", "blocks.2.up": "colwise"}}
     assert run(2, lambda _: failure(fit, Staged(), plan, kind=ValueError))[0].endswith(": 'blocks.2.up'")
+
+
+class ZeroBubble(Staged):
+    """It computes the weights' gradients apart from the inputs', and finds their nodes in the graph to do so."""
+
+    def make_schedule(self, stage, loss):
+        return ScheduleInterleavedZeroBubble([stage], 2, loss)
+
+
+class Copy(nn.Module):
+    def forward(self, x):
+        return x.clone()  # the schedule detaches the output in place, which a view does not allow
+
+
+class ZeroBubbleFsdp(ZeroBubble):
+    def configure_model(self):
+        super().configure_model()
+        vars(self)["layers"] = nn.Sequential(self.embed, *self.blocks, self.head, Copy())
+        for module in (self.blocks[self.global_rank // 2], self.layers):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"], reshard_after_forward=False)
+
+    def stage_module(self):
+        return self.layers
+
+
+@pytest.mark.parametrize("kind", [ZeroBubble, ZeroBubbleFsdp])
+def test_a_zero_bubble_schedule_trains_the_sharded_weights(kind):
+    layout = STAGED if kind is ZeroBubble else {"pipeline_parallel_size": 2, "tensor_parallel_size": 1}
+
+    def main(_):
+        fit(model := kind(), layout, max_steps=2)
+        return weights(model)
+
+    first, *_, last = run(4, main)
+    fit(truth := Whole(), max_steps=2, gradient_clip_val=0.3)
+    assert_same(first | last, weights(truth), 3e-4)

@@ -58,6 +58,11 @@ def is_left_over(tensor: Tensor) -> bool:
     return shown is not None and shown.state is not None and shown.state._training_state.name == "IDLE"
 
 
+def is_driven(left_over: Tensor) -> bool:
+    """Whether the caller ends the backward pass by hand, as a pipeline schedule does. It may fill the copies itself."""
+    return not vars(FSDP_PARAMETERS[id(left_over)])[_SHOWN].state._state_ctx.is_last_backward
+
+
 def copy_of(parameter: Tensor) -> Tensor | None:
     """Returns the tensor that FSDP2 gives the layer in the place of this parameter, and takes the gradient from."""
     record = FSDP_PARAMETERS.get(id(parameter))

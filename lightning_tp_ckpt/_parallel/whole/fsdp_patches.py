@@ -107,7 +107,7 @@ def _begin_backward(method: Callable[..., None], group: Any, /, *args: Any) -> N
 def _list_members(method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Has `parameters()` give the parameters between two passes, since those are what has gradients and is trained."""
     for name, member in method(module, *args, **kwargs):
-        is_left = not torch.compiler.is_compiling() and copies.is_left_over(member)
+        is_left = not torch.compiler.is_compiling() and copies.is_left_over(member) and not copies.is_driven(member)
         yield name, copies.parameter_behind(member) if is_left else member
 
 

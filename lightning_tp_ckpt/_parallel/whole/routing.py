@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad, paired
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, name_of, needs_root, on_whole_tensors
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import copy_of, follow_requires_grad
@@ -191,11 +192,24 @@ def _like_another(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if not isinstance(other := rest[0] if rest else kwargs.get("other"), Tensor):
         return _compute(func, args, kwargs)
     if name not in ("to", "type_as"):
+        if other is tensor and tensor.is_leaf and needs_grad(tensor):
+            return _view_before_accumulator(tensor)
         return getattr(tensor, name.removesuffix("_as"))(other.shape)
     result = tensor.to(other.device, other.dtype, *rest[1:], **{k: v for k, v in kwargs.items() if k != "other"})
     if THREAD.in_step and result.ndim and not isinstance(result, DTensor):  # state, which may then follow the shards
         return moves.scattered(result, Form.of(other).replicated(result.shape))
     return result
+
+
+def _view_before_accumulator(leaf: Any) -> Tensor:
+    """Takes `p.view_as(p)`, by which torch finds the node that accumulates a gradient: the one behind the view's."""
+    if (record := moves.FSDP_PARAMETERS.get(id(leaf))) is not None and record.sharded_param is leaf:
+        raise RuntimeError(
+            f"{leaf.whole_name} is under FSDP2, which hides its layer from the parameter's node in autograd. Use "
+            "register_post_accumulate_grad_hook. For a zero-bubble schedule, give the stage a module on which you "
+            "have called fully_shard, with reshard_after_forward=False throughout."
+        )
+    return paired(leaf, lambda tensor: tensor.detach(), lambda grad: grad)
 
 
 def _change_shape(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

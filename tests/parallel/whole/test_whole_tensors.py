@@ -359,3 +359,17 @@ def test_no_collection_runs_while_a_ranks_stack_is_read(monkeypatch):
         assert "main" in interrupted and not interrupted & {"walk_stack", "<genexpr>"}
 
     run(1, main, backend=None, deadline=60)
+
+
+def test_hooks_on_the_node_that_accumulates_a_gradient_are_called_or_refused():
+    def main(_):
+        model, seen = apply_tp_plan(Net(), world_mesh(), PLAN), []
+        pair = model.blocks[0].up.weight, model.head.weight
+        torch.autograd.graph.register_multi_grad_hook(pair, lambda grads: seen.extend(grad.shape for grad in grads))
+        node = pair[0].expand_as(pair[0]).grad_fn.next_functions[0][0]
+        model.loss(tokens()[0]).backward()
+        assert node.variable is pair[0] and seen == [(8, 8), (13, 8)]
+        fully_shard(model := apply_tp_plan(Net(), world_mesh(), {}), mesh=world_mesh())
+        return failure(torch.autograd.graph.get_gradient_edge, model.head.weight, kind=RuntimeError)
+
+    assert run(2, main)[0].startswith("head.weight is under FSDP2, which hides its layer from the parameter's node")

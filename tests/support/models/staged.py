@@ -35,8 +35,14 @@ class Staged(Whole):
 
     def on_train_start(self):
         mesh = self.device_mesh["pipeline_parallel"]
-        stage = PipelineStage(Forward(self), mesh.get_local_rank(), 2, self.device, group=mesh.get_group())
-        self.schedule = ScheduleGPipe(stage, 2, lambda x, y: F.cross_entropy(x.flatten(0, 1), y.flatten()))
+        stage = PipelineStage(self.stage_module(), mesh.get_local_rank(), 2, self.device, group=mesh.get_group())
+        self.schedule = self.make_schedule(stage, lambda x, y: F.cross_entropy(x.flatten(0, 1), y.flatten()))
+
+    def stage_module(self):
+        return Forward(self)
+
+    def make_schedule(self, stage, loss):
+        return ScheduleGPipe(stage, 2, loss)
 
     def training_step(self, batch, _):
         self.optimizers().zero_grad()
