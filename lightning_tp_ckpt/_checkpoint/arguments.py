@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.names import as_prefix
 from lightning_tp_ckpt._checkpoint.load.file_weights import Preprocess
+from lightning_tp_ckpt._parallel.optimizer_state import follow_if_older
 from lightning_tp_ckpt._storage.files import Location, is_path
-from lightning_tp_ckpt._training.clipping import parameters_of
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 InitialWeights = _Paths | Mapping[str, _Paths] | None
@@ -73,7 +73,7 @@ def unwrap(model: Any, optimizer: Any, lr_scheduler: object) -> tuple[nn.Module,
             model = next(model.children())
         model = getattr(model, "_orig_mod", model)  # Fabric compiles it again
     if (optimizer := bare_optimizer(optimizer)) is not None:
-        parameters_of(optimizer)  # it may be older than the sharding
+        follow_if_older(optimizer)
     return model, optimizer
 
 

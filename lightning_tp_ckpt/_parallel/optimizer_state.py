@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_tp_ckpt._base.memory import Arena
 from lightning_tp_ckpt._base.trees import map_tensors, tensors_in
-from lightning_tp_ckpt._parallel.successors import note_on, successor
+from lightning_tp_ckpt._parallel.successors import is_replaced, note_on, successor
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
@@ -57,6 +57,13 @@ def shard_state(optimizer: Optimizer) -> None:
 def _own_part(parameter: Tensor, whole: Tensor) -> Tensor:
     copy_share(sharded := allocate_state(parameter, whole.shape, whole.dtype), whole)
     return sharded
+
+
+@torch.compiler.disable
+def follow_if_older(optimizer: Optimizer) -> None:
+    """Calls `follow_parameters` if the optimizer holds any from before the sharding."""
+    if any(is_replaced(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        follow_parameters(optimizer)
 
 
 def follow_parameters(optimizer: Optimizer) -> None:

@@ -204,6 +204,7 @@ class GradientAverager:
             parameter.grad = torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False)
 
 
+@torch.compiler.disable
 def _tell_arrival(weak: weakref.ref[GradientAverager], parameter: Tensor) -> None:
     """Holds the averager weakly: the garbage collector cannot free a cycle that leads through a tensor's hooks."""
     if (averager := weak()) is not None:

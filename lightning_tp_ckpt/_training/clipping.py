@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_tp_ckpt._parallel.dims import Peers
-from lightning_tp_ckpt._parallel.optimizer_state import follow_parameters
-from lightning_tp_ckpt._parallel.successors import is_replaced, successor
+from lightning_tp_ckpt._parallel.optimizer_state import follow_if_older
+from lightning_tp_ckpt._parallel.successors import successor
 from lightning_tp_ckpt._parallel.whole.meeting import meet
 from lightning_tp_ckpt._sharding.dtensors import place_gradient
 from lightning_tp_ckpt._sharding.layout import local, sharded_axes
@@ -22,8 +22,7 @@ from lightning_tp_ckpt._training.gradient_driver import driven_models, driver_of
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Lists the optimizers' parameters. One that holds any from before the sharding first gets their successors."""
     for optimizer in optimizers:
-        if any(is_replaced(parameter) for group in optimizer.param_groups for parameter in group["params"]):
-            follow_parameters(optimizer)
+        follow_if_older(optimizer)
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 

@@ -234,6 +234,7 @@ class GradientDriver:
         """
         models = self.models()
 
+        @torch.compiler.disable
         def begin(_: Tensor) -> None:
             for own in models:
                 starts_early = self._may_overlap and self._is_largest(own) and not own.blocked
@@ -250,6 +251,8 @@ class GradientDriver:
         try:
             with loss.register_hook(begin) if has_replicas and loss.requires_grad else contextlib.nullcontext():
                 yield
+            if not self.has_averaged:  # no callback has run after the pass, as under compiled autograd
+                self._average()
         except Exception:
             for own in models:
                 own.reshard()  # the caller may clear the model's gradients, and go on
@@ -258,8 +261,6 @@ class GradientDriver:
             self._follows_passes, self._has_begun = follows, False
             for own in models:
                 own.averager.current_pass = None  # it may have raised
-        if not self.has_averaged:
-            self._average()
 
     def notice_pass(self) -> None:
         """Averages after the running pass, if `backward` does not surround it. Each gradient's arrival calls this."""

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models.plain import PLAN, Net, SelfSharding, assert_same, fit, tokens, weights, world_mesh
-from support.ranks import alone, run
+from support.ranks import alone, failure, run
 from torch import nn
+from torch._dynamo import compiled_autograd
 
 from lightning_tp_ckpt import apply_tp_plan
 
@@ -62,3 +63,21 @@ def test_a_compiled_foreach_step_takes_sharded_and_plain_parameters():
         return weights(model)
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+@pytest.mark.traced
+def test_compiled_autograd_averages_over_replicas_and_is_refused_under_fsdp():
+    class Compiling(Net):
+        def backward(self, loss):
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                loss.backward()
+
+    def main(_):
+        fit(model := Compiling(), {"tensor_parallel_size": 1}, max_steps=2)
+        sharded = {"tensor_parallel_size": 1, "fsdp_size": 2}
+        return weights(model), failure(fit, Compiling(), sharded, max_steps=1, kind=RuntimeError)
+
+    result, text = run(2, main)[0]
+    fit(truth := Net(), max_steps=2)
+    assert_same(result, weights(truth), 1e-4)
+    assert text.startswith("compiled autograd skips FSDP2's reduction")

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from isal.isal_zlib import crc32
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.optim import Optimizer
@@ -98,6 +99,8 @@ def _begin_backward(method: Callable[..., None], group: Any, /, *args: Any) -> N
                     "twice. Leave that part of the model out of FSDP2."
                 )
     for replicas in _replicas_of(group):
+        if compiled_autograd.in_compiled_autograd_region:
+            raise RuntimeError("compiled autograd skips FSDP2's reduction of the gradients. Use only one of the two.")
         if _backward_pass.get(replicas.group_name) != (number := torch._C._current_graph_task_id()):
             _backward_pass[replicas.group_name] = number
             require_same_path(replicas, "backward")

@@ -32,6 +32,7 @@ _DESCRIBE = (
     *("size", "dim", "ndimension", "numel", "nelement", "len", "stride", "dim_order", "element_size", "result_type"),
     *("get_device", "data_ptr", "storage_offset", "untyped_storage", "_typed_storage", "record_stream"),
     *("requires_grad", "retain_grad", "detach", "register_post_accumulate_grad_hook", "dir", "setstate"),
+    *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),  # the compiler asks these of dynamic shapes
 )
 ASK_ABOUT_VALUES = ("is_nonzero", "_is_all_true", "_is_any_true")
 _RANDOM_FILLS = ("normal", "uniform", "kaiming_uniform")

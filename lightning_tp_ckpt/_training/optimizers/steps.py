@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._parallel.dims import Peers
-from lightning_tp_ckpt._parallel.optimizer_state import shard_state
+from lightning_tp_ckpt._parallel.optimizer_state import follow_if_older, shard_state
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords
 from lightning_tp_ckpt._parallel.whole.edits import Writes
 from lightning_tp_ckpt._parallel.whole.moves import THREAD
@@ -58,7 +58,7 @@ def adapt_optimizer(optimizer: Optimizer, driver: GradientDriver | None = None) 
             )
         undo.callback(vars(optimizer).update, {_DRIVER: vars(optimizer).get(_DRIVER)})
         vars(optimizer)[_DRIVER] = driver
-    parameters_of(optimizer)  # it may be older than the sharding
+    follow_if_older(optimizer)
     if getattr(optimizer.step, _ADAPTED, False):
         return undo
     before = vars(optimizer).get("step")  # a scheduler's wrapper, which counts the steps

@@ -373,3 +373,11 @@ def test_hooks_on_the_node_that_accumulates_a_gradient_are_called_or_refused():
         return failure(torch.autograd.graph.get_gradient_edge, model.head.weight, kind=RuntimeError)
 
     assert run(2, main)[0].startswith("head.weight is under FSDP2, which hides its layer from the parameter's node")
+
+
+def test_the_compilers_questions_about_a_shape_gather_nothing():
+    def main(rank):
+        weight, aten = apply_tp_plan(Net(), world_mesh(), PLAN).head.weight, torch.ops.aten
+        return rank or (aten.sym_size.int(weight, 0), aten.sym_stride.int(weight, 0), aten.sym_numel.default(weight))
+
+    assert run(2, main)[0] == (13, 8, 104)
