@@ -75,7 +75,7 @@ def test_compiled_autograd_averages_over_replicas_and_is_refused_under_fsdp():
     def main(_):
         fit(model := Compiling(), {"tensor_parallel_size": 1}, max_steps=2)
         sharded = {"tensor_parallel_size": 1, "fsdp_size": 2}
-        return weights(model), failure(fit, Compiling(), sharded, max_steps=1, kind=RuntimeError)
+        return weights(model), failure(fit, Compiling(), sharded, max_steps=1, kind=ValueError)
 
     result, text = run(2, main)[0]
     fit(truth := Net(), max_steps=2)

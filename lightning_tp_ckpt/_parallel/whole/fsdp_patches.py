@@ -100,7 +100,7 @@ def _begin_backward(method: Callable[..., None], group: Any, /, *args: Any) -> N
                 )
     for replicas in _replicas_of(group):
         if compiled_autograd.in_compiled_autograd_region:
-            raise RuntimeError("compiled autograd skips FSDP2's reduction of the gradients. Use only one of the two.")
+            raise ValueError("compiled autograd skips FSDP2's reduction of the gradients. Use only one of the two.")
         if _backward_pass.get(replicas.group_name) != (number := torch._C._current_graph_task_id()):
             _backward_pass[replicas.group_name] = number
             require_same_path(replicas, "backward")

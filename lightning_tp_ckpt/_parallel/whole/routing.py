@@ -179,10 +179,10 @@ def run_as_dtensors(call: TorchCall) -> Any:
 def _like_another(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Takes the functions that read only the shape, dtype or device of an operand."""
     name, (tensor, *rest) = name_of(func)[0], args
-    if name in ("new_empty", "new_zeros", "new_ones") and not THREAD.in_step and tensor.stays_dtensor:
-        size = kwargs.get("size", rest[0] if len(rest) == 1 and isinstance(rest[0], Sequence) else rest)
-        if tuple(size) == tensor.shape:  # as for a DTensor. torch's `async_save` makes its copies so
-            options = {"memory_format": torch.contiguous_format} | {k: v for k, v in kwargs.items() if k != "size"}
+    if name in ("new_empty", "new_zeros", "new_ones") and not THREAD.in_step and is_marked(tensor):
+        options = {"memory_format": torch.contiguous_format, **kwargs}
+        size = options.pop("size", rest[0] if len(rest) == 1 and isinstance(rest[0], Sequence) else rest)
+        if tensor.stays_dtensor and tuple(size) == tensor.shape:  # torch's `async_save` makes its copies so
             return getattr(torch, f"{name.removeprefix('new_')}_like")(tensor, **options)
     if name.startswith("new"):
         made = func(layout.local(tensor), *rest, **kwargs)

@@ -144,3 +144,19 @@ def test_a_broadcast_weight_arrives_whole():
 
     for result in run(2, main):
         assert_alike(result, weights(Net())["head.weight"], 0)
+
+
+@pytest.mark.gpu
+def test_both_of_torchs_savers_bring_whole_weights_from_the_device_to_the_host():
+    folder = os.path.abspath("folder")
+
+    def main(_):
+        state = launch("cuda").setup(Net()).state_dict()
+        torch.save(state, "a.pt")
+        dcp.async_save(state, checkpoint_id=folder, process_group=dist.new_group(backend="gloo")).result()
+
+    run(2, main, backend="nccl")
+    truth, loaded = weights(Net()), weights(Net(seed=1))
+    dcp.load(loaded, checkpoint_id=folder, no_dist=True)
+    assert_alike(loaded, truth, 0)
+    assert_alike(dict(torch.load("a.pt", map_location="cpu")), truth, 0)
