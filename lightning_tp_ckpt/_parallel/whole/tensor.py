@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NoReturn, cast
 
 import torch
+import yaml
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass, TensorBase
 from torch.distributed.device_mesh import DeviceMesh
@@ -261,6 +262,8 @@ def _reduce_share(tensor: WholeTensor) -> Any:
 
 
 ForkingPickler.register(WholeTensor, _reduce_share)
+# Lightning's loggers dump the hyperparameters, which may hold a model, on rank 0 alone. YAML would pickle its tensors.
+yaml.add_representer(WholeTensor, lambda dumper, tensor: dumper.represent_str(tensor.whole_name))
 
 
 def mark(tensor: Any, name: str) -> Any:

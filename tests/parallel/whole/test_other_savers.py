@@ -3,15 +3,17 @@
 import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from lightning.pytorch.loggers import CSVLogger
 from safetensors.torch import save_file
 from support import fabrics
 from support.fabrics import adamw, assert_alike, launch, train, whole
-from support.models.plain import PLAN, Net, step, weights, world_mesh
+from support.models.plain import PLAN, Net, fit, step, weights, world_mesh
 from support.ranks import alone, failure, run
 from torch.distributed.checkpoint import state_dict as torchs
 from torch.distributed.tensor import DTensor
@@ -160,3 +162,17 @@ def test_both_of_torchs_savers_bring_whole_weights_from_the_device_to_the_host()
     dcp.load(loaded, checkpoint_id=folder, no_dist=True)
     assert_alike(loaded, truth, 0)
     assert_alike(dict(torch.load("a.pt", map_location="cpu")), truth, 0)
+
+
+def test_a_logger_writes_hyperparameters_that_hold_sharded_weights_on_one_rank():
+    class Student(Net):
+        def __init__(self, teacher, table):
+            super().__init__()
+            self.save_hyperparameters()
+
+    def main(_):
+        teacher = built()[0]
+        fit(Student(teacher, teacher.embed.weight), {"tp_plan": PLAN}, max_steps=1, logger=CSVLogger("logs"))
+
+    run(2, main)
+    assert "table: embed.weight" in Path("logs/lightning_logs/version_0/hparams.yaml").read_text()
