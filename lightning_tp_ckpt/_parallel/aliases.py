@@ -7,6 +7,7 @@ from torch.nn.parameter import is_lazy
 from lightning_tp_ckpt._base.memory import is_plain
 from lightning_tp_ckpt._base.names import named_tensors
 from lightning_tp_ckpt._parallel.successors import refuse_gradients
+from lightning_tp_ckpt._sharding.layout import local
 
 
 def aliases_in(model: nn.Module) -> list[tuple[str, str]]:
@@ -26,7 +27,9 @@ def refuse_training_apart(model: nn.Module, aliases: list[tuple[str, str]]) -> N
     now = named_tensors(model) if aliases else {}
     for first, second in aliases:
         pair = [now[name] for name in (first, second) if name in now]
-        if len(set(map(id, pair))) == 2 and any(isinstance(tensor, DTensor) for tensor in pair):
+        # An adapter may have tied the shards again, as peft's does for `ensure_weight_tying`.
+        is_parted = len({local(tensor).untyped_storage() for tensor in pair}) == 2
+        if is_parted and any(isinstance(tensor, DTensor) for tensor in pair):
             for tensor in pair:
                 refuse_gradients(
                     tensor,

@@ -472,14 +472,26 @@ def test_a_proposed_block_that_fails_gathers_on_all_ranks_and_says_so():
     same_as_one_device(main, 4)
 
 
-def test_a_layer_of_the_users_plan_gives_whole_values_outside_its_block():
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("plan", [{"blocks.*.0.up": "colwise", "blocks.*.0.down": "rowwise"}, "auto"])
+def test_a_layer_gives_whole_values_outside_its_block(plan, recomputes):
+    class Probing(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + self[0].up(x).sin().mean(-1, keepdim=True) + self[0](-x)
+
     class Probed(plain.Net):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(map(Probing, self.blocks))
+
         def loss(self, batch):
-            loss, second = super().loss(batch), self.blocks[1]
-            return loss + second.up(self.embed(batch)).sin().mean()
+            def probe():
+                return self.blocks[1][0].up(self.embed(batch)).sin().mean()
+
+            return (probe() if self.global_step else 0) + super().loss(batch) + probe()
 
     def main(_):
-        plain.fit(model := Probed(), {"tp_plan": plain.PLAN}, max_steps=2)
+        plain.fit(model := Probed(), {"tp_plan": plan, "activation_checkpointing": recomputes}, max_steps=3)
         if dist.is_initialized():
             model(plain.tokens()[0])
             assert [block.is_cut for block in blocks_of(model.blocks)] == [True, True]

@@ -66,6 +66,7 @@ def test_a_compiled_foreach_step_takes_sharded_and_plain_parameters():
 
 
 @pytest.mark.traced
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its compiler raises an error of its own under FSDP2")
 def test_compiled_autograd_averages_over_replicas_and_is_refused_under_fsdp():
     class Compiling(Net):
         def backward(self, loss):

@@ -213,6 +213,7 @@ def test_a_loaders_worker_that_reads_a_sharded_weight_gets_an_error():
     assert run(2, main, **PATIENT) == [pytest.approx(Net().embed.weight.sum().item(), abs=1e-5)] * 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it refuses to broadcast a DTensor, which comes first")
 def test_an_optimizer_that_deals_out_sharded_parameters_among_their_holders_is_refused():
     class Dealing(Net):
         def configure_optimizers(self):

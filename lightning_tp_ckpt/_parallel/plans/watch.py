@@ -33,6 +33,7 @@ from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
 
 Form = tuple[bool, bool, Hashable, int]  # with gradients; in training; the arguments; the number of outputs
+State = tuple[Kind, str | None, int | None]  # and why the block gathers for a hook; and its mode
 
 _SWITCHES = (bool, float, str, enum.Enum)
 _FIRST_SIZES = weakref.WeakKeyDictionary[nn.Module, dict[str, int]]()
@@ -55,7 +56,7 @@ class Watcher:
         self.block = block
         self._unchecked: tuple[Form, Finding] | None = None
         block.module.register_forward_pre_hook(self._before, with_kwargs=True)
-        self._is_running = self._is_alone = False
+        self._is_running = self._is_alone = self._has_outside_calls = False
         self._number: int | None = None
         columns = [member for member, style in block.styles.items() if style in (*COLUMNS, "ColwiseParallel")]
         for layer in columns:
@@ -76,7 +77,7 @@ class Watcher:
             torch.compiler.disable(self._follow_library)()
         narrowing, _ = self._verdict(module, (args, kwargs))
         if not torch.compiler.is_compiling():
-            self._is_running = True
+            self._is_running = torch._C._current_graph_task_id() < 0  # a recomputation may stop before `_after`
         return outputs.narrowed((args, kwargs), narrowing, self.kind.group) if narrowing else None
 
     def _enter(self, args: Arguments, kwargs: Keywords) -> None:
@@ -114,35 +115,47 @@ class Watcher:
         self.gather_for(self.contents.hooked or (hooked_by_library(self.block) if library_records_heads() else None))
 
     def gather_for(self, hooked: str | None) -> None:
-        self.run_as((self.kind, hooked))
+        self._join(self.kind, hooked)
 
-    def state(self) -> tuple[Kind, str | None]:
+    def state(self) -> State:
         """Returns what decides how the block runs, for `run_as`."""
-        return self.kind, self.block.hooked
+        return self.kind, self.block.hooked, self.block.mode
 
-    def run_as(self, state: tuple[Kind, str | None]) -> None:
-        if state != self.state():
+    def run_as(self, state: State) -> None:
+        kind, hooked, mode = state
+        self._join(kind, hooked)
+        if self._has_outside_calls and mode != self.block.mode:
+            self.block.switch(mode)
+
+    def _join(self, kind: Kind, hooked: str | None) -> None:
+        if (kind, hooked) != (self.kind, self.block.hooked):
             self.kind.blocks.pop(self.block, None)
-            self.kind, self.block.hooked = state
+            self.kind, self.block.hooked = kind, hooked
             self.kind.add(self.block)
 
     def _before_layer(self, layer: nn.Module, args: Arguments) -> None:
-        """Notices a layer that is called from outside the block's `forward`."""
+        """Notices a layer that is called from outside the block's `forward`. The block gathers until its next call."""
         if torch.compiler.is_compiling():
             if not _is_called(self.kind.name):
                 self._verdict(layer, None)
-        elif not self._is_running and torch._C._current_graph_task_id() < 0:
+        elif torch._C._current_graph_task_id() >= 0:  # it is recomputed
+            if self._has_outside_calls and not self._is_in_own_method():
+                self.block.switch(None)
+        elif not self._is_running:
             if not self.kind.is_called:
                 self._verdict(layer, None)
             elif self.block.is_cut and self._is_from_outside():
-                self.block.switch(None)  # until the block's next call
+                self._has_outside_calls = True
+                self.block.switch(None)
 
     def _is_from_outside(self) -> bool:
         """Tells whether the caller must get whole values. Under the user's plan, a block's methods may want parts."""
         if self.block.is_proposed:
             return self.block.module not in set(called_modules())
-        is_own = (owner_of_frame(frame) is self.block.module for frame in frames())
-        return self.kind.checks and self.kind.can_gather and not any(is_own)
+        return self.kind.checks and self.kind.can_gather and not self._is_in_own_method()
+
+    def _is_in_own_method(self) -> bool:
+        return any(owner_of_frame(frame) is self.block.module for frame in frames())
 
     def _after(self, module: nn.Module, args: Arguments, kwargs: Keywords, output: object) -> object:
         if not torch.compiler.is_compiling():

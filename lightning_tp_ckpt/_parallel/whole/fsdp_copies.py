@@ -60,7 +60,8 @@ def is_left_over(tensor: Tensor) -> bool:
 
 def is_driven(left_over: Tensor) -> bool:
     """Whether the caller ends the backward pass by hand, as a pipeline schedule does. It may fill the copies itself."""
-    return not vars(FSDP_PARAMETERS[id(left_over)])[_SHOWN].state._state_ctx.is_last_backward
+    context = vars(FSDP_PARAMETERS[id(left_over)])[_SHOWN].state._state_ctx
+    return not context.is_last_backward or getattr(context, "manual_backward_finalization", False)  # of torch 2.16
 
 
 def copy_of(parameter: Tensor) -> Tensor | None:

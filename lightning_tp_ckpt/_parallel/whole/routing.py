@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor
-from lightning_tp_ckpt._parallel.styles.collectives import needs_grad, paired
+from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, name_of, needs_root, on_whole_tensors
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import copy_of, follow_requires_grad
@@ -210,7 +210,8 @@ def _view_before_accumulator(leaf: Any) -> Tensor:
             "register_post_accumulate_grad_hook. For a zero-bubble schedule, give the stage a module on which you "
             "have called fully_shard, with reshard_after_forward=False throughout."
         )
-    return paired(leaf, lambda tensor: tensor.detach(), lambda grad: grad)
+    with DisableTorchFunctionSubclass():  # torch 2.11 frees the node of an `autograd.Function` with the view
+        return torch.ops.aten.alias.default(leaf)
 
 
 def _change_shape(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -82,7 +82,7 @@ class WholeTensor(DTensor):
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         """Takes the operators that torch's own C++ code calls, as autograd does when it adds up gradients."""
-        if func is torch.ops.aten.detach.default:
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return args[0].detach()
         call = TorchCall.of(func, args, kwargs or {})
         gives_number = call.name in ("_local_scalar_dense", *ASK_ABOUT_VALUES)  # anomaly detection looks for NaNs so

@@ -365,10 +365,13 @@ def test_hooks_on_the_node_that_accumulates_a_gradient_are_called_or_refused():
     def main(_):
         model, seen = apply_tp_plan(Net(), world_mesh(), PLAN), []
         pair = model.blocks[0].up.weight, model.head.weight
-        torch.autograd.graph.register_multi_grad_hook(pair, lambda grads: seen.extend(grad.shape for grad in grads))
+        hook = torch.autograd.graph.register_multi_grad_hook(pair, lambda grads: seen.extend(g.shape for g in grads))
         node = pair[0].expand_as(pair[0]).grad_fn.next_functions[0][0]
         model.loss(tokens()[0]).backward()
         assert node.variable is pair[0] and seen == [(8, 8), (13, 8)]
+        hook.remove(), model.zero_grad()
+        pair[1].view_as(pair[1]).square().sum().backward()
+        assert torch.equal(pair[1].grad, 2 * pair[1])
         fully_shard(model := apply_tp_plan(Net(), world_mesh(), {}), mesh=world_mesh())
         return failure(torch.autograd.graph.get_gradient_edge, model.head.weight, kind=RuntimeError)
 
