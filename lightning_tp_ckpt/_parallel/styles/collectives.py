@@ -14,6 +14,7 @@ from torch.compiler import allow_in_graph
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional as F
 
+from lightning_tp_ckpt._sharding.dtensors import is_traced
 from lightning_tp_ckpt._sharding.layout import chunk
 
 Group = tuple[str, int, int]
@@ -124,7 +125,8 @@ def _parts(tensor: Tensor, dim: int, ratio: Ratio) -> tuple[Tensor, ...]:
 
 
 def _padded(tensor: Tensor, dim: int, length: int) -> Tensor:
-    if tensor.shape[dim] == length:
+    """Pads to `length`. A graph pads on every rank, or the compiler might merge two gathers on only some of them."""
+    if not is_traced() and tensor.shape[dim] == length:
         return tensor.contiguous()
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim % tensor.ndim) + (0, length - tensor.shape[dim])).contiguous()
 
