@@ -102,9 +102,10 @@ class FabricSharding:
     def _refusing_broken_ties(self, model: nn.Module) -> Iterator[None]:
         """Raises if sharding has replaced a parameter that models share, since it does so in one of them only."""
         ids = {name: id(parameter) for name, parameter in parameter_names(model).items()}
+        broken = {id(parameter) for parameter in model.parameters() if is_replaced(parameter)}
         yield
         with on_all_ranks("shard the model", self._dims.timeout):
-            broken = {id(p) for other in self._earlier.values() for p in other.parameters() if is_replaced(p)}
+            broken.update(id(p) for other in self._earlier.values() for p in other.parameters() if is_replaced(p))
             if names := [name for name in ids if ids[name] in broken]:
                 raise tied_to_another(names)
 

@@ -77,7 +77,7 @@ def follow_parameters(optimizer: Optimizer) -> None:
     listed: set[int] = set()
     for group in optimizer.param_groups:
         kept = []
-        for index, new in enumerate(map(_successor, group["params"])):
+        for index, new in enumerate(map(_in_model, group["params"])):
             if (old := group["params"][index]) is not new and old in optimizer.state:
                 optimizer.state.setdefault(new, optimizer.state.pop(old))
             if id(new) not in listed:  # a tied weight may be there under both its forms
@@ -89,7 +89,8 @@ def follow_parameters(optimizer: Optimizer) -> None:
     shard_state(optimizer)
 
 
-def _successor(parameter: Tensor) -> Tensor:
+def _in_model(parameter: Tensor) -> Tensor:
+    """Returns what the model holds in a parameter's place, also for a replaced one that is no `Forwarder`."""
     if (note := note_on(parameter := successor(parameter))) is None or note.home is None:
         return parameter
     module, name = note.home

@@ -16,7 +16,7 @@ from lightning_tp_ckpt._parallel.styles.by_name import apply_style, style_for
 from lightning_tp_ckpt._parallel.styles.hooks import Hooks, hooks_of
 from lightning_tp_ckpt._parallel.styles.torch_styles import allow_second_derivatives
 from lightning_tp_ckpt._parallel.successors import NOTE, Forwarder, Note, Slot, note_on, note_replacement, successor
-from lightning_tp_ckpt._sharding.dtensors import gather_whole
+from lightning_tp_ckpt._parallel.whole.moves import gathered
 
 # What lets a module that no plan names use its partner's shards, and still take and give whole tensors.
 _FOLLOWING_STYLES = {
@@ -137,7 +137,8 @@ def _take_back(slots: dict[str, Slot]) -> None:
             note = vars(old)[NOTE]
             if note.home not in slots.values():
                 raise tied_to_another([key])
-            whole = module._parameters[name] = nn.Parameter(gather_whole(successor(old)).clone(), old.requires_grad)
+            values = gathered(successor(old).detach(), "tying again").clone()
+            whole = module._parameters[name] = nn.Parameter(values, old.requires_grad)
             vars(whole)[NOTE] = Note(id(whole), {note.home: None}, note.home)
 
 

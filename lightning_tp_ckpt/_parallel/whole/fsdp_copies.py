@@ -64,10 +64,15 @@ def is_driven(left_over: Tensor) -> bool:
     return not context.is_last_backward or getattr(context, "manual_backward_finalization", False)  # of torch 2.16
 
 
+def record_of(parameter: Tensor) -> Any:
+    """Returns FSDP2's record of a parameter that it has sharded, and `None` for any other tensor, a copy too."""
+    record = FSDP_PARAMETERS.get(id(parameter))
+    return record if record is not None and record.sharded_param is parameter else None
+
+
 def copy_of(parameter: Tensor) -> Tensor | None:
     """Returns the tensor that FSDP2 gives the layer in the place of this parameter, and takes the gradient from."""
-    record = FSDP_PARAMETERS.get(id(parameter))
-    return vars(record).get("_unsharded_param") if record is not None and record.sharded_param is parameter else None
+    return None if (record := record_of(parameter)) is None else vars(record).get("_unsharded_param")
 
 
 def parameter_behind(tensor: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from lightning_tp_ckpt._deferred.tensor import DeferredTensor
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.whole import moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, name_of, needs_root, on_whole_tensors
-from lightning_tp_ckpt._parallel.whole.fsdp_copies import copy_of, follow_requires_grad
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import copy_of, follow_requires_grad, record_of
 from lightning_tp_ckpt._parallel.whole.moves import THREAD, Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.rules import rule_for
 from lightning_tp_ckpt._sharding import layout
@@ -204,7 +204,7 @@ def _like_another(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def _view_before_accumulator(leaf: Any) -> Tensor:
     """Takes `p.view_as(p)`, by which torch finds the node that accumulates a gradient: the one behind the view's."""
-    if (record := moves.FSDP_PARAMETERS.get(id(leaf))) is not None and record.sharded_param is leaf:
+    if record_of(leaf) is not None:
         raise RuntimeError(
             f"{leaf.whole_name} is under FSDP2, which hides its layer from the parameter's node in autograd. Use "
             "register_post_accumulate_grad_hook. For a zero-bubble schedule, give the stage a module on which you "

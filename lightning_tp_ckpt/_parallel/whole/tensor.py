@@ -20,9 +20,9 @@ from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.successors import Forwarder
 from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
-from lightning_tp_ckpt._parallel.whole.fsdp_copies import follow_requires_grad
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import follow_requires_grad, record_of
 from lightning_tp_ckpt._parallel.whole.meeting import is_in_background
-from lightning_tp_ckpt._parallel.whole.moves import FSDP_PARAMETERS, Form, gathered, is_sharded
+from lightning_tp_ckpt._parallel.whole.moves import Form, gathered, is_sharded
 from lightning_tp_ckpt._parallel.whole.routing import ASK_ABOUT_VALUES, as_dtensors, handler_of, run, run_as_dtensors
 from lightning_tp_ckpt._sharding import layout
 
@@ -127,7 +127,7 @@ class WholeTensor(DTensor):
         fits = form.fits(value) and value.is_contiguous()
         layout.rebind(self, value if fits else moves.scattered(gathered(value, "the assignment"), form))
         self.view_of, edits.Writes.count = None, edits.Writes.count + 1
-        if (record := FSDP_PARAMETERS.get(id(self))) is not None and record.sharded_param is self:
+        if (record := record_of(self)) is not None:
             table, name = record._module_info.module._parameters, record._module_info.param_name
             shown, table[name] = table[name], self  # FSDP2 looks for it there, where its gathered copy may be now
             record.reset_sharded_param()
