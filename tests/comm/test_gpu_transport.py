@@ -94,29 +94,30 @@ def test_with_all_its_waits_the_transport_moves_every_value(bind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("owner", "wait", "check"),
+    ("owner", "wait", "awaited", "check"),
     [
-        (StagingBuffer, "wait_for_caller", late_save_is_right),
-        (StagingBuffer, "synchronize", load_is_right),
-        (StagingBuffer, "synchronize", save_is_right),
-        (Transfer, "_wait_for_message", load_is_right),
-        (Transfer, "_wait_for_message", save_is_right),
-        (Transfer, "_wait_to_pass_on", load_is_right),
-        (Snapshot, "wait", snapshot_is_right),
+        (StagingBuffer, "wait_for_caller", None, late_save_is_right),
+        (StagingBuffer, "synchronize", "copy", load_is_right),
+        (StagingBuffer, "synchronize", "copy", save_is_right),
+        (Transfer, "_wait_for_message", "receive", load_is_right),
+        (Transfer, "_wait_for_message", "receive", save_is_right),
+        (Transfer, "_wait_to_pass_on", "receive", load_is_right),
+        (Snapshot, "wait", None, snapshot_is_right),
     ],
 )
-def test_without_any_one_wait_the_simulator_shows_wrong_values(owner, wait, check):
+def test_without_any_one_wait_the_simulator_shows_wrong_values(owner, wait, awaited, check):
+    """Only what is awaited lags. If the work that follows it lagged too, chance would decide which comes first."""
     if not is_simulated():
         pytest.skip("a card may win the race")
 
-    def is_right(most_delay):
+    def is_right(lag):
         with (
             mock.patch.object(owner, wait, lambda *_: None),
-            mock.patch("support.simulated_cuda.streams.MOST_DELAY", most_delay),
+            mock.patch.dict("support.simulated_cuda.streams.LAG", {awaited: lag} if awaited else {}),
         ):
             return all(run(WORLD, lambda rank: torch.cuda.set_device(rank) or check(rank), backend="nccl", bind=False))
 
-    assert not all(map(is_right, (0.01, 0.05, 0.25)))  # a busy host needs later streams to get ahead of them
+    assert not all(map(is_right, (0.05, 0.25, 1.0)))  # a busy host needs a longer lag to get ahead of the streams
 
 
 def out_of_memory_at(owner, name, calls):

@@ -48,7 +48,7 @@ def copy(target, source, non_blocking=False):
         return target
 
     def task():
-        streams.delay()
+        streams.delay("copy")
         to.copy_(of)
 
     between_devices = source.is_cuda and source.device != stream.device

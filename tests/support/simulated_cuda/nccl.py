@@ -96,7 +96,7 @@ class Nccl(dist.ProcessGroup):
 
     def _point_to_point(self, direction, call, tensors, peer):
         def task(tensors):
-            streams.delay()
+            streams.delay(direction)
             call(tensors, peer, 0).wait()
 
         return self._post(task, [tensors], f"{direction} {peer}", None if self.bound_to else peer)

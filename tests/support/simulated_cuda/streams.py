@@ -16,6 +16,7 @@ import torch
 from support.simulated_cuda import shim
 
 MOST_DELAY = 0.002  # seconds by which a copy or a message may start late
+LAG = {"copy": 0.0, "send": 0.0, "receive": 0.0}  # seconds by which each of a kind is certain to start later still
 SYNC_WARNING = "called a synchronizing CUDA operation"  # torch's own words
 
 _library = shim.library()
@@ -29,8 +30,8 @@ def index_of(device=None):
     return _library.get_device() if index is None else index
 
 
-def delay():
-    time.sleep(_dice.random() * MOST_DELAY)
+def delay(kind):
+    time.sleep(LAG[kind] + _dice.random() * MOST_DELAY)
 
 
 def set_sync_debug_mode(mode):
