@@ -1,6 +1,7 @@
 """The package's one walk over nested objects, and copies of such a tree in which the tensors are replaced."""
 
 import collections
+import functools
 import io
 import pickle
 import types
@@ -21,17 +22,21 @@ _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.Fun
 _Unpickler = pickle.Unpickler  # Lightning replaces the attribute while it loads a checkpoint.
 
 
-def children(node: object) -> Iterable[tuple[Hashable, object]]:
+def children(node: Any) -> Iterable[tuple[Hashable, object]]:
     """Lists a container's items, or an object's attributes."""
     if isinstance(node, (dict, Mapping)):
         return node.items()
     if isinstance(node, list | tuple | collections.deque):
         return enumerate(node)
-    slots = (
-        name for kind in type(node).__mro__ for name, v in vars(kind).items() if type(v) is types.MemberDescriptorType
-    )
-    own = [(name, getattr(node, name, None)) for name in slots] if hasattr(node, "__slots__") else []
+    own = [(name, getattr(node, name, None)) for name in slots_of(type(node))] if hasattr(node, "__slots__") else []
     return [*getattr(node, "__dict__", {}).items(), *own]
+
+
+@functools.lru_cache(256)
+def slots_of(kind: Any) -> list[str]:
+    """Names the attributes that a class's objects keep outside their `__dict__`."""
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    return [name for name, value in members if type(value) is types.MemberDescriptorType and "offset__" not in name]
 
 
 def walk(

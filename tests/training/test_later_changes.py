@@ -2,13 +2,20 @@
 
 import contextlib
 import copy
+import dataclasses
 import enum
+import functools
+import operator
 import types
+import weakref
+from argparse import Namespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities import AttributeDict
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, fit, tokens, weights, world_mesh
 from support.models.tiny import tiny_model
@@ -19,7 +26,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_tp_ckpt import apply_tp_plan
-from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
+from lightning_tp_ckpt._parallel.plans.kinds import blocks_of, watchers_in
 
 RECOMPUTE = {"activation_checkpointing": True, "sequence_parallel": True}
 COMPILE = {"compile": {"backend": "aot_eager"}}
@@ -263,6 +270,67 @@ def test_a_block_is_checked_again_when_a_setting_switches_a_branch_on(options):
     assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    is_on: bool
+
+    def __call__(self):
+        return self.is_on
+
+
+HIDING_PLACES = {  # how to make an attribute that says yes or no, and how to read it
+    "dict": (lambda on: {"mlp": {"ramps": on}}, lambda held: held["mlp"]["ramps"]),
+    "hparams": (lambda on: AttributeDict(ramps=on), lambda held: held.ramps),
+    "set": (lambda on: {"norm", "ramp" if on else "dense"}, lambda held: "ramp" in held),
+    "list": (lambda on: [0] * 20 + [on], lambda held: held[-1]),
+    "config": (lambda on: Namespace(mlp=Namespace(mode=1 + on)), lambda held: held.mlp.mode == 2),
+    "slots": (Slotted, operator.call),
+    "method": (lambda on: Slotted(on).__call__, operator.call),
+    "closure": (lambda on: lambda: on, operator.call),
+    "default": (lambda on: lambda on=on: on, operator.call),
+    "partial": (lambda on: functools.partial(bool, on), operator.call),
+    "function": (lambda on: (lambda: True) if on else (lambda: False), operator.call),
+    "builtin": (lambda on: torch.softmax if on else torch.relu, lambda held: held is torch.softmax),
+    "class": (lambda on: bool if on else int, lambda held: held is bool),
+    "dtype": (lambda on: torch.half if on else torch.float, lambda held: held == torch.half),
+    "numpy": (np.float32, bool),
+    "integer": (lambda on: 5 if on else -1, lambda held: held > 0),
+    "rate": (lambda on: 0.9 if on else 1.0, lambda held: held < 1),
+    "text": (lambda on: "post-norm" if on else "no-norm", lambda held: held == "post-norm"),
+}
+UNREADABLE = {
+    "array": (lambda on: np.array([on]), np.any),
+    "long list": (lambda on: [0] * 5000 + [on], any),
+}
+
+
+@pytest.mark.parametrize("is_later", [False, True], ids=["from the start", "later"])
+def test_a_setting_is_seen_wherever_a_block_keeps_it(is_later):
+    def main(_=None):
+        outputs = {}
+        for name, (make, read) in (HIDING_PLACES if is_later else HIDING_PLACES | UNREADABLE).items():
+
+            class Hiding(Mlp):
+                def forward(self, x, read=read):
+                    hidden = self.up(x)
+                    return x + self.down(ramp(hidden) if read(self.held) else hidden)
+
+            torch.manual_seed(0)
+            model, x = nn.Sequential(Hiding(), Hiding()), torch.randn(2, 3, WIDTH)
+            model[0].held, model[1].held = make(False), make(not is_later)
+            if dist.is_initialized():
+                apply_tp_plan(model, world_mesh(), "auto")
+            with torch.no_grad():
+                if is_later:
+                    model(x)
+                    model[1].held = make(True)
+                outputs[name] = model(x)
+            assert not dist.is_initialized() or [block.is_cut for block in blocks_of(model)] == [True, False], name
+        return outputs
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
 def test_a_copy_is_checked_again_when_it_is_given_another_config():
     def main(_=None):
         model = Switching("flag", False)
@@ -295,6 +363,29 @@ def test_counters_and_one_ranks_own_settings_cause_no_more_checks_and_no_gatheri
 
     runs = []
     assert run(2, main) == [(2, 4)] * 2
+
+
+def test_logs_cause_few_checks_and_what_a_block_drops_is_freed():
+    class Logging(Mlp):
+        def forward(self, x):
+            type(self).runs += 1
+            self.losses.append(x.sum().item())
+            self.by_step[f"step{len(self.losses)}"] = self.chosen = [bool(len(self.losses) & 2**n) for n in range(4)]
+            self.kept = Namespace(inputs=[x.detach()])
+            return super().forward(x)
+
+    def main(_):
+        model = Net()
+        model.blocks = nn.ModuleList([block := Logging()])
+        block.losses, block.by_step = [], {}
+        apply_tp_plan(model, world_mesh(), PLAN)
+        for step in range(16):
+            Logging.runs = 0 if step <= 6 else Logging.runs
+            model(tokens(step + 1)[-1]).sum().backward()
+        kept, block.kept = weakref.ref(block.kept.inputs[0]), None
+        return Logging.runs, kept()
+
+    assert run(2, main) == [(10, None)] * 2
 
 
 def test_without_the_check_a_later_hook_may_complete_the_plan():

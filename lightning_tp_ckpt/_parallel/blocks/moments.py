@@ -197,7 +197,7 @@ class _Container(NamedTuple):
 def _attributes_of(module: object) -> dict[str, Any]:
     """Leaves out ours, and the sizes that a plan's check may set within the first run."""
     own = vars(module)
-    names = own.keys() - _TORCHS_OWN - own.get(SWITCHED, set())
+    names = own.keys() - _TORCHS_OWN - own.get(SWITCHED, {}).keys()
     return {name: own[name] for name in names if not name.startswith("_tp_ckpt")}
 
 
@@ -209,7 +209,7 @@ def _set_attributes(module: nn.Module, values: Mapping[str, Any]) -> None:
     own = vars(module)
     for name in _attributes_of(module).keys() - values.keys():
         del own[name]
-    own.update({name: values[name] for name in values.keys() - own.get(SWITCHED, set())})
+    own.update({name: values[name] for name in values.keys() - own.get(SWITCHED, {}).keys()})
 
 
 def _containers_in(values: Iterable[Any], depth: int) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
 Sizes = Sequence[tuple[object, str, object]]  # an owner, one of its attributes, and the value for this rank
 
-SWITCHED = "_tp_ckpt_switched"  # the attribute in which a module lists those of its sizes that a block sets
+SWITCHED = "_tp_ckpt_switched"  # the attribute in which a module has the whole values of the sizes that a block sets
 
 
 @dataclass(eq=False)
@@ -66,9 +66,9 @@ class Block:
         sizes = self.sizes[mode] if self.sizes and mode is not None else ()
         self.mode, self._whole_sizes = mode, [(owner, name, getattr(owner, name)) for owner, name, _ in sizes]
         for owner, name, value in sizes:
-            setattr(owner, name, value)
             if isinstance(owner, nn.Module):
-                vars(owner)[SWITCHED] = {name, *vars(owner).get(SWITCHED, ())}
+                vars(owner)[SWITCHED] = vars(owner).get(SWITCHED, {}) | {name: getattr(owner, name)}
+            setattr(owner, name, value)
         for member in self.members:
             if (style := style_of(member)) is not None:
                 style.gathers, style.shares_input = mode is None, self.hooked is None

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._parallel.dims import from_all
-from lightning_tp_ckpt._parallel.plans.attributes import Numbers
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, unless_cache
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
+from lightning_tp_ckpt._parallel.plans.settings import Numbers
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, smaller
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KEPT, OUTPUT, Key, Run, Trial
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole

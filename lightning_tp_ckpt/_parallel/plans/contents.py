@@ -6,16 +6,16 @@ ranks: for a hook on another module in it, for one on all modules at once, and f
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from torch import nn
 
 from lightning_tp_ckpt._parallel.adapters import first_answer
 from lightning_tp_ckpt._parallel.choices import FOR_LAYERS
 from lightning_tp_ckpt._parallel.passes import Compared, Facts
-from lightning_tp_ckpt._parallel.plans.attributes import Settings, is_setting
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.kinds import Variant
+from lightning_tp_ckpt._parallel.plans.settings import Settings, is_setting
 from lightning_tp_ckpt._parallel.styles.hooks import (
     GLOBAL_TABLES,
     TABLES,
@@ -112,8 +112,8 @@ def _is_between(block: Block, name: str, module: nn.Module) -> bool:
 class BlockContents(Compared):
     """The modules in one block, their settings, and the user's hooks on them.
 
-    Other objects that they hold, such as a config, are read only when a pass begins. Blocks share those, and one
-    rank's block may write to one, which the next block would take for a change on one rank alone.
+    What is inside their attributes, such as a config, is read only when a pass begins. Blocks share that, and one
+    rank's block may write to it, which the next block would take for a change on one rank alone.
 
     Attributes:
         hooked: Says why the whole block must gather: a module in it has a hook, or differs between the ranks.
@@ -125,26 +125,28 @@ class BlockContents(Compared):
         self._block, self._inventory = block, Inventory(block.module, with_own_hooks=block.module in block.styles)
         self.hooked: str | None = None
         self.variant: Variant = (), ()
-        self._own, self._held = Settings(), Settings()
-        self._held_facts: Facts | None = None
+        self._own, self._deep = Settings(is_deep=False), Settings(is_deep=True)
+        self._deep_facts: Facts | None = None
         self._sources: tuple[Facts, ...] = ()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_held_facts": None}  # a copy's config may be changed before its first pass
+        return vars(self) | {"_deep_facts": None}  # a copy's config may be changed before its first pass
 
     def facts(self) -> Facts:
         listed, modules = self._inventory.facts(), self._inventory.modules
-        own = self._own.facts(modules)
-        if self._held_facts is None:
-            held = {f"{path}.{name}": vars(modules[path])[name] for path, name in self._own.held}
-            self._held_facts = self._held.facts(held)
-        if (sources := (listed, own, self._held_facts)) != self._sources:
-            self._sources, self._facts = sources, listed | own | self._held_facts
+        if self._deep_facts is None:
+            self._deep_facts = self._deep.facts(modules)
+        if (sources := (listed, self._deep_facts, own := self._own.facts(modules))) != self._sources:
+            self._sources, self._facts = sources, listed | self._deep_facts | own
         return self._facts
 
     def latest_change(self) -> str | None:
-        self._held_facts = None
+        self._deep_facts = None
         return super().latest_change()
+
+    def likeness(self) -> Hashable:
+        """Returns what is equal for blocks with the same settings. What cannot be read must be one object."""
+        return self.variant, tuple(key for fact, key in self._deep.unread.items() if fact in self.variant[1])
 
     def adopt(self, uneven: Sequence[str]) -> None:
         block, inventory = self._block, self._inventory

@@ -1,9 +1,6 @@
 """Decides what becomes of a kind of block: it is cut, it gathers, or the plan is refused."""
 
 import copy
-import enum
-import functools
-import inspect
 import itertools
 import weakref
 from collections.abc import Hashable, Sequence
@@ -19,11 +16,11 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in, named_parameters, pattern_of, prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS
 from lightning_tp_ckpt._parallel.plans import remedies
-from lightning_tp_ckpt._parallel.plans.attributes import Numbers, is_position
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, calls_around, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome, compare, compare_inputs
 from lightning_tp_ckpt._parallel.plans.outputs import Join
+from lightning_tp_ckpt._parallel.plans.settings import Numbers
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT
 from lightning_tp_ckpt._parallel.styles.collectives import group_of
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
@@ -45,11 +42,7 @@ class Verdict(NamedTuple):
 
 
 def likeness(block: Block) -> tuple[object, ...]:
-    """Returns what is equal for blocks that compute alike: classes, styles, shapes and settings."""
-
-    def settings(module: nn.Module) -> Hashable:
-        own = vars(module).items()
-        return tuple((name, _setting(v)) for name, v in own if not is_position(name, v))
+    """Returns what is equal for blocks that compute alike, besides their settings: classes, styles and shapes."""
 
     def shapes(module: nn.Module) -> Hashable:
         return tuple(
@@ -59,24 +52,12 @@ def likeness(block: Block) -> tuple[object, ...]:
         )
 
     parts = tuple(
-        (prefix, type(module), block.styles.get(module), settings(module), shapes(module))
+        (prefix, type(module), block.styles.get(module), shapes(module))
         for prefix, module in prefixed_modules(block.module)
     )
     place = None if block.is_proposed else pattern_of(block.path)  # the user's may depend on what is around it
     sizes = tuple(tuple(name for _, name, _ in sizes) for sizes in block.sizes)
     return place, block.reason, sizes, parts
-
-
-def _setting(value: object) -> object:
-    """Returns what an attribute tells of the code that will run. Of a rate, only whether it is zero does."""
-    if isinstance(value, int | str | enum.Enum):
-        return value
-    if isinstance(value, tuple | list):
-        return tuple(map(_setting, value[:8]))
-    function = value.func if isinstance(value, functools.partial) else value
-    if inspect.isroutine(function):
-        return getattr(function, "__code__", function.__name__)
-    return bool(value) if isinstance(value, float) else type(value)
 
 
 def blocks_of(model: nn.Module) -> list[Block]:
@@ -145,12 +126,13 @@ class Kind:
     def move(self, block: Block, old: Variant, new: Variant) -> "Kind":
         """Gives a block that was `old` to the kind of those that are `new`, and returns that.
 
-        If only settings differ, that kind goes on as this one does, but checks each form of call again.
+        A new kind goes on as the first one with those modules does, but checks each form of call again.
         """
         self.blocks.pop(block, None)
         self.relatives.setdefault(old, self)
         if new not in self.relatives:
-            kind = copy.copy(self) if old[0] == new[0] else Kind(block, self.mesh, self.joins, checks=self.checks)
+            first = next((kind for (modules, _), kind in self.relatives.items() if modules == new[0]), None)
+            kind = copy.copy(first) if first else Kind(block, self.mesh, self.joins, checks=self.checks)
             kind.begin()
             self.relatives[new], kind.relatives, kind.numbers = kind, self.relatives, self.numbers
         self.relatives[new].add(block)

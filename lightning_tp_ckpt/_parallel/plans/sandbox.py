@@ -25,16 +25,16 @@ from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
 from lightning_tp_ckpt._parallel.styles.hooks import GLOBAL_TABLES, TABLES
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
-_PACKAGE = "lightning_tp_ckpt."
+PACKAGE = "lightning_tp_ckpt."
 # Hooks from these packages compute a module's result. All others, FSDP2's and the user's, are silenced.
 _NEEDED_HOOKS: tuple[str, ...] = (
     "torch.distributed.tensor._api",
     "torch.distributed.tensor.parallel.",
     "torch.nn.utils.",
 )
-_NEEDED_HOOKS += (f"{_PACKAGE}_parallel.styles.", f"{_PACKAGE}_parallel.auto.")
+_NEEDED_HOOKS += (f"{PACKAGE}_parallel.styles.", f"{PACKAGE}_parallel.auto.")
 # Objects from these belong to the run and not to the model, and other threads may be changing them.
-_NOT_STATE = ("torch.", "lightning.", "lightning_fabric.", "logging", "threading", "queue", "multiprocessing", _PACKAGE)
+NOT_STATE = ("torch.", "lightning.", "lightning_fabric.", "logging", "threading", "queue", "multiprocessing", PACKAGE)
 _CONTAINERS = (dict, list, set, collections.deque)
 _MOST_ITEMS, _DEPTH = 1000, 4
 
@@ -69,7 +69,7 @@ def has_state(node: object) -> bool:
     """Whether it is a module, or another object whose attributes belong to the model, as a config's do."""
     if isinstance(node, nn.Module):
         return True
-    is_foreign = isinstance(node, Tensor) or type(node).__module__.startswith(_NOT_STATE)
+    is_foreign = isinstance(node, Tensor) or type(node).__module__.startswith(NOT_STATE)
     return not (is_foreign or callable(node)) and type(node).__name__ != "module" and hasattr(node, "__dict__")
 
 
@@ -229,7 +229,7 @@ def _memory(tensor: Tensor) -> object:
 
 
 def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith(_PACKAGE) and "__torch_dispatch__" in vars(kind)
+    return kind.__module__.startswith(PACKAGE) and "__torch_dispatch__" in vars(kind)
 
 
 def _is_called_by_user() -> bool:
@@ -237,7 +237,7 @@ def _is_called_by_user() -> bool:
     for frame in frames():
         home = frame.f_globals.get("__name__", "")
         if home != __name__ and (not home.startswith("torch.") or home.startswith("torch.distributed.tensor")):
-            return not home.startswith((_PACKAGE, "torch."))
+            return not home.startswith((PACKAGE, "torch."))
         if frame.f_code.co_name == "_call_impl":  # one of torch's own modules, such as SyncBatchNorm
             return True
     return False

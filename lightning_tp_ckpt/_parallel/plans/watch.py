@@ -21,13 +21,14 @@ from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
 from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
-from lightning_tp_ckpt._parallel.plans.attributes import numbers_in, word_for
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, frames, owner_of_frame, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_library, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Variant, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
+from lightning_tp_ckpt._parallel.plans.settings import numbers_in, word_for
+from lightning_tp_ckpt._parallel.styles.collectives import group_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords, style_of
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
 from lightning_tp_ckpt._sharding.dtensors import is_below_compiler
@@ -64,7 +65,7 @@ class Watcher:
                 layer.register_forward_pre_hook(self._before_layer)
 
     def start(self, kind: Kind) -> None:
-        self.kind, self.contents, module = kind, BlockContents(self.block), self.block.module
+        self.kind, module = kind, self.block.module
         kind.add(self.block)
         handle = module.register_forward_hook(self._after, with_kwargs=True)
         if module not in self.block.torch_hooks:
@@ -297,8 +298,12 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
     kinds: dict[Hashable, Kind] = {}
     joins: dict[Join, None] = {}
     models: dict[nn.Module, None] = {}
-    for watcher, key in [(watcher, likeness(watcher.block)) for watcher in watchers]:
-        block = watcher.block
+    for watcher in watchers:
+        watcher.contents = BlockContents(watcher.block)
+    if watchers:  # now, since a model that is compiled whole never compares them
+        Compared.refresh_all([watcher.contents for watcher in watchers], group_of(plan.mesh)[0], plan.mesh)
+    for watcher in watchers:
+        block, key = watcher.block, (likeness(watcher.block), watcher.contents.likeness())
         block.first_sizes = {m: _FIRST_SIZES[m] for m in modules_in(block.module) if m in _FIRST_SIZES}
         if key not in kinds:
             kinds[key] = Kind(block, plan.mesh, joins, checks=checks)
@@ -309,8 +314,6 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
         while block.module._modules and outer in plan.parents:
             if not any(map(str.isdigit, plan.paths[outer := plan.parents[outer]].split("."))):
                 models[outer] = None
-    if watchers:  # now, since a model that is compiled whole never compares them
-        Compared.refresh_all([watcher.contents for watcher in watchers], watchers[0].kind.group[0], plan.mesh)
     for watcher in watchers:
         watcher.gather_for(watcher.contents.hooked)
     for model in models:

@@ -1,0 +1,212 @@
+"""A block's settings: all that its modules hold but the values of tensors. Any of it may choose which code runs."""
+
+import collections
+import contextlib
+import enum
+import itertools
+import re
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from isal.isal_zlib import crc32
+from torch import Tensor, nn
+
+from lightning_tp_ckpt._base.names import MODULE_FIELDS
+from lightning_tp_ckpt._base.trees import Path, slots_of
+from lightning_tp_ckpt._parallel.passes import Facts
+from lightning_tp_ckpt._parallel.plans.block import SWITCHED
+from lightning_tp_ckpt._parallel.plans.sandbox import NOT_STATE, PACKAGE
+
+Attribute = tuple[str, str]  # a module's path in its block, and the attribute's name
+Numbers = dict[Attribute, set[int]]
+Table = dict[Any, Any]  # what an object holds, by name or by place
+Reader = Callable[[Any], Table]
+
+_MOST_STATES = 3  # that are told apart, of one number or one container. Beyond that it is a counter or a log
+_MOST_MEMBERS = 1000  # that are read, of all the objects that one block holds
+_AMOUNTS = (int, float, complex, str, bytes, np.number)
+_SIMPLE = (*_AMOUNTS, np.bool_, enum.Enum, type, torch.dtype, torch.device, types.CodeType)
+_SEQUENCES = (list, tuple, collections.deque)
+_SKIPPED = MODULE_FIELDS - {"training", "_parameters", "_buffers"}
+_POSITION = re.compile(r"layer|idx|index|depth|(^|_)id$")
+
+
+class Settings:
+    """Describes the attributes of some modules, and with `is_deep` all that is inside those too.
+
+    It looks closely only after a change, and keeps none of the objects alive.
+
+    Attributes:
+        unread: The id of each object that it could not look into, under that object's fact.
+    """
+
+    def __init__(self, *, is_deep: bool) -> None:
+        self._is_deep = is_deep
+        self._states: dict[Hashable, list[Hashable]] = {}  # the first few of each number and container
+        self._take({})
+
+    def facts(self, modules: Table) -> Facts:
+        """Takes the modules by path, the outermost first."""
+        if self._glance(modules) != self._taken:
+            self._take(modules)
+        return self._facts
+
+    def _glance(self, modules: Table) -> list[object]:
+        """Names and types come first, so that a comparison reaches the values only if they are still simple."""
+        tables = [modules]
+        for parent, key, kind, read in self._route:
+            tables.append(read(node) if type(node := tables[parent].get(key)) is kind else {})
+        names, values = itertools.chain(*tables), itertools.chain(*map(dict.values, tables))
+        return [*names, *map(type, values), *[tables[number].get(key) for number, key in self._simple]]
+
+    def _take(self, modules: Table) -> None:
+        """Reads the nearest objects first, and notes the way to each for `_glance`."""
+        self._route: list[tuple[int, Hashable, type, Reader]] = []
+        self._simple: list[tuple[int, Hashable]] = []
+        self._facts: Facts = {}
+        self.unread: dict[str, int] = {}
+        waiting: list[tuple[int, Path, Any]] = [(0, (path,), module) for path, module in modules.items()]
+        seen, room = set(map(id, modules.values())), _MOST_MEMBERS
+        for parent, path, node in waiting:
+            if (read := _reader_for(node, room)) is None:
+                self.unread[self._facts[path]] = id(node)
+                continue
+            table = read(node).copy()  # another thread may write to it
+            if is_module := issubclass(type(node), nn.Module):
+                table = {name: v for name, v in table.items() if not (name in _SKIPPED or name.startswith("_tp_ckpt"))}
+                table["training"] = node.training == waiting[0][2].training  # the block's own is in a call's form
+            words = {key: self._word_for((*path, key), value) for key, value in table.items()}
+            if not is_module and self._is_log(path, node, words):
+                continue
+            self._route.append((parent, path[-1], type(node), read))
+            room -= len(table) if parent else 0
+            for key, value in table.items():
+                place, kind = (*path, key), type(value)
+                self._facts[place] = f"={place} {words[key]}"
+                if issubclass(kind, _SIMPLE):
+                    self._simple.append((len(self._route), key))
+                elif self._is_deep and not (value is None or id(value) in seen or _is_left_out(kind)):
+                    seen.add(id(value))
+                    waiting.append((len(self._route), place, value))
+        self._taken = self._glance(modules)
+
+    def _word_for(self, place: Any, value: Any) -> Hashable:
+        """Describes a value. Once a number or a text has changed often, it only tells whether that is zero or empty."""
+        if not issubclass(kind := type(value), _SIMPLE):
+            return "Tensor" if issubclass(kind, Tensor) else kind.__name__
+        if kind is types.CodeType:
+            return value.co_qualname, value.co_firstlineno, crc32(value.co_code + value.co_linetable)
+        if not isinstance(value, _AMOUNTS) or word_for(value) is value:
+            return str(value)
+        if len(place) == 2 and is_position(place[1], value) and self._states.setdefault(place, [value]) == [value]:
+            return "the block's number"
+        states = self._states.setdefault((place, bool(value)), [])
+        if repr(value) not in states and len(states) < _MOST_STATES:
+            states.append(repr(value))
+        return repr(value) if repr(value) in states else states[-1]
+
+    def _is_log(self, path: Path, node: object, words: Table) -> bool:
+        """Whether a container has had many different keys, or a sequence many different contents."""
+        if not issubclass(type(node), (dict, set, frozenset, *_SEQUENCES)):
+            return False
+        states = self._states.setdefault((path, "contents"), [])
+        state = tuple(words.values()) if isinstance(node, _SEQUENCES) else frozenset(words)
+        if state not in states and len(states) <= _MOST_STATES:
+            states.append(state)
+        return len(states) > _MOST_STATES
+
+
+def _is_left_out(kind: type) -> bool:
+    return issubclass(kind, Tensor) or kind.__module__.startswith(PACKAGE)
+
+
+def _reader_for(node: Any, room: int) -> Reader | None:
+    """Returns what lists an object's members, unless they are hidden, or more than `room`, or not the model's own."""
+    if issubclass(kind := type(node), nn.Module):
+        return _of_module
+    for kinds, read in ((dict, _of_dict), ((set, frozenset), _of_set), (_SEQUENCES, _of_sequence)):
+        if issubclass(kind, kinds):
+            return read if len(node) <= room else None
+    if kind is types.FunctionType:
+        return _of_function
+    if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
+        return _of_builtin
+    if kind is types.ModuleType or kind.__module__.startswith(NOT_STATE) or not (kind.__dictoffset__ or slots_of(kind)):
+        return None
+    return _of_object if room > 0 else None
+
+
+def _of_module(module: nn.Module) -> Table:
+    """Shows the sizes as they are on one device, whichever way the block runs now."""
+    return own | own[SWITCHED] if SWITCHED in (own := vars(module)) else own
+
+
+def _of_dict(node: Table) -> Table:
+    has_names = {str, int}.issuperset(map(type, dict.keys(node)))
+    return dict(dict.items(node) if has_names else enumerate(dict.values(node)))
+
+
+def _of_set(node: set[object]) -> Table:
+    return {repr(member): True for member in list(node) if issubclass(type(member), _SIMPLE)}
+
+
+def _of_sequence(node: Any) -> Table:
+    return dict(enumerate(node))
+
+
+def _of_function(function: Any) -> Table:
+    table: Table = {"__code__": function.__code__}
+    if not function.__globals__.get("__name__", "").startswith(NOT_STATE):
+        table |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                table[name] = cell.cell_contents
+    return table
+
+
+def _of_builtin(function: Any) -> Table:
+    return {"__name__": function.__name__, "__self__": function.__self__}
+
+
+def _of_object(node: object) -> Table:
+    """Also serves partial functions and bound methods, whose parts are slots."""
+    own = vars(node) if type(node).__dictoffset__ else {}
+    return own | {name: getattr(node, name, None) for name in slots} if (slots := slots_of(type(node))) else own
+
+
+def word_for(value: Any) -> object:
+    """Returns what a simple value may switch on: a name itself, and of a number or a text whether it is set."""
+    if not isinstance(value, _AMOUNTS) or isinstance(value, (bool, enum.Enum)):
+        return value
+    if isinstance(value, str) and value.isidentifier():
+        return value
+    return True if value else False  # noqa: SIM210  # the compiler would keep `bool` of a number symbolic
+
+
+def is_position(name: str, value: object) -> bool:
+    """Whether an attribute only says which block of a kind this is."""
+    return type(value) is int and _POSITION.search(name) is not None
+
+
+def numbers_in(module: nn.Module) -> dict[Attribute, int]:
+    """Returns the attributes inside a block that say which of its kind it is, such as `layer_idx`."""
+    found = ((path, *item) for path, inner in module.named_modules() for item in vars(inner).items())
+    return {(path, name): value for path, name, value in found if is_position(name, value)}
+
+
+class HiddenNumber:
+    """Stands for one of those, and raises if code does more than pass it on."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("the block uses its number")
+
+    __eq__ = __hash__ = __bool__ = __repr__ = _refuse
+
+
+def is_setting(fact: str) -> bool:
+    return fact.startswith("=")
