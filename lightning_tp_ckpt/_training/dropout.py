@@ -23,6 +23,7 @@ from lightning_tp_ckpt._base.generators import set_torch_state, torch_state
 from lightning_tp_ckpt._base.hooks import home_of, run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.dims import Peers
+from lightning_tp_ckpt._parallel.plans.changes.work import uncounted
 from lightning_tp_ckpt._parallel.styles.layers import LayerStyle, OwnTokens, is_linear, is_transposed
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, style_of
 from lightning_tp_ckpt._sharding.draws import own_stream
@@ -119,7 +120,10 @@ def _mark(value: Any, kind: type[Tensor]) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return value.as_subclass(Tensor) if type(value) is _Shard else value
+    if type(value) is not _Shard:
+        return value
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else uncounted():
+        return value.as_subclass(Tensor)
 
 
 @functools.cache
@@ -199,7 +203,8 @@ class _Marker:
             return tensor
         _allow_in_compiled_code()
         if isinstance(tensor, AsyncCollectiveTensor):
-            tensor = tensor.clone()
+            with uncounted():
+                tensor = tensor.clone()
         if tensor.requires_grad:  # the backward of a custom function may compute it from marked tensors
             tensor.register_hook(_plain)
         return _mark(tensor, _Shard)

@@ -91,6 +91,7 @@ TORCH = {
     "backend": "options._timeout options._devices",
     "torch": """
         _foreach_clamp_max_ _foreach_clamp_min_ _foreach_copy_ _foreach_max _foreach_mul_
+        autograd._get_sequence_nr
         _foreach_norm _ops.OpOverload _guards.tracing _guards.TracingContext.try_get _dynamo.eval_frame._stance.stance
         _tensor._rebuild_from_type_v2(func,new_type,args,state) _weights_only_unpickler.Unpickler(file,encoding)""",
     "torch:Tensor": """

@@ -388,6 +388,64 @@ def test_logs_cause_few_checks_and_what_a_block_drops_is_freed():
     assert run(2, main) == [(10, None)] * 2
 
 
+class Unannounced(Mlp):
+    """From the sixth step on, something that no attribute tells may switch on a branch."""
+
+    step = 0  # as a global
+
+    def __init__(self, cause, branch):
+        super().__init__()
+        self.cause, self.branch, self.calls = cause, branch, 0
+        self.register_buffer("is_enabled", torch.tensor(False))
+
+    def forward(self, x, step):
+        hidden, self.calls = self.up(x), self.calls + 1
+        on = {"global": self.step > 4, "counter": self.calls > 5, "buffer": self.is_enabled, "argument": step > 4}
+        return x + self.down(self.branch(hidden) if on[self.cause] else hidden)
+
+
+@pytest.mark.parametrize("cause", ["global", "counter", "buffer", "argument"])
+def test_a_branch_that_no_setting_announces_is_refused_in_the_next_pass_if_it_needs_all_features(cause):
+    def train(branch, plan, outputs):
+        torch.manual_seed(0)
+        model, x = Unannounced(cause, branch), torch.randn(2, 3, WIDTH)
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), plan)
+        for Unannounced.step in range(9):
+            model.is_enabled.fill_(Unannounced.step > 4)
+            outputs.append(model(x, Unannounced.step).detach())
+        return outputs
+
+    def main(_=None):
+        for plan in ("auto", {"up": "colwise", "down": "rowwise"}) if dist.is_initialized() else ():
+            text = failure(train, ramp, plan, outputs := [], kind=ValueError)
+            assert "the model (Unannounced) has taken a branch" in text and len(outputs) == 6, text
+        remedy = {"up": "colwise_gather_output", "down": "rowwise_split_input"}
+        return train(torch.tanh, "auto", []), train(ramp, remedy, [])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+def test_work_that_varies_on_one_rank_causes_few_checks_and_no_error():
+    class Varying(Mlp):
+        runs = 0
+
+        def forward(self, x, extra):
+            hidden, Varying.runs = self.up(x), Varying.runs + 1
+            for _ in range(extra):
+                hidden = hidden * 1
+            return self.down(hidden)
+
+    def main(rank):
+        model = apply_tp_plan(Varying(), world_mesh(), "auto")
+        for step in range(14):
+            Varying.runs *= step != 9
+            model(torch.ones(2, 3, WIDTH), step * (step % 2 == rank)).sum().backward()
+        return Varying.runs, blocks_of(model)[0].is_cut
+
+    assert run(2, main) == [(5, True)] * 2
+
+
 def test_without_the_check_a_later_hook_may_complete_the_plan():
     def main(_):
         model = apply_tp_plan(nn.Sequential(nn.Linear(WIDTH, WIDTH)), world_mesh(), {"0": "colwise"}, check_plan=False)

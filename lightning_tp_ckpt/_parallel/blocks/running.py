@@ -21,7 +21,7 @@ from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans.calls import is_cache
-from lightning_tp_ckpt._parallel.plans.contents import Inventory, library_records_heads
+from lightning_tp_ckpt._parallel.plans.changes.contents import Inventory, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
 from lightning_tp_ckpt._parallel.plans.watch import Watcher, if_whole
 from lightning_tp_ckpt._parallel.recipe import Recipe

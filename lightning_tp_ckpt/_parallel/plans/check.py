@@ -14,9 +14,9 @@ from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, unless_cache
+from lightning_tp_ckpt._parallel.plans.changes.settings import Numbers
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
-from lightning_tp_ckpt._parallel.plans.settings import Numbers
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, smaller
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KEPT, OUTPUT, Key, Run, Trial
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
@@ -46,6 +46,7 @@ class Finding:
         mode: The alternative of the sizes that was tried.
         narrowing: For each tensor among the arguments, how it was cut.
         uses_number: Whether the block's number, such as `layer_idx`, may have decided which code ran.
+        is_late: Whether the block has run this code before, unchecked.
     """
 
     outcome: Outcome
@@ -56,6 +57,7 @@ class Finding:
     mode: int = 0
     narrowing: tuple[Join | None, ...] = ()
     uses_number: bool = False
+    is_late: bool = False
 
 
 def compare(

@@ -18,9 +18,10 @@ from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_RO
 from lightning_tp_ckpt._parallel.plans import remedies
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, calls_around, pipeline_steps
+from lightning_tp_ckpt._parallel.plans.changes.settings import Numbers
+from lightning_tp_ckpt._parallel.plans.changes.work import Counts
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome, compare, compare_inputs
 from lightning_tp_ckpt._parallel.plans.outputs import Join
-from lightning_tp_ckpt._parallel.plans.settings import Numbers
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT
 from lightning_tp_ckpt._parallel.styles.collectives import group_of
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
@@ -82,6 +83,7 @@ class Kind:
         takes_whole: Whether it is known that all ranks must give a block the same input.
         numbers: The values that attributes such as `layer_idx` have in its blocks.
         uses_number: Whether those decide which code runs, so that each block must move to a kind of its own.
+        counts: How much work its calls have done.
         relatives: The kinds between which blocks have moved when their modules or settings changed.
     """
 
@@ -95,6 +97,7 @@ class Kind:
         self._passed_within: set[bool] = set()  # as a part of a larger call, with or without gradients
         self.relatives: dict[Variant, Kind] = {}
         self.numbers: Numbers = {}
+        self.counts: Counts = {}
         self.uses_number = False
         self.begin()
 
@@ -231,7 +234,7 @@ class Kind:
             verdict = Verdict(
                 joins=None if self._passed_within and not block.is_proposed else self._likely_joins(outputs)
             )
-        elif block.is_proposed and found.outcome is not Outcome.GIVEN_PARTS:
+        elif block.is_proposed and not found.is_late and found.outcome is not Outcome.GIVEN_PARTS:
             self._gather(block, remedies.symptom(block, found))
         elif found.outcome is Outcome.UNKNOWN:
             if not self._has_warned and dist.get_rank() == 0:

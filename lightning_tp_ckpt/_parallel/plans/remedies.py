@@ -54,6 +54,12 @@ def _start(block: Block, found: Finding) -> str:
 
 def refusal(block: Block, found: Finding) -> str:
     where = f"{block.path or 'the model'} ({type(block.module).__name__})"
+    if found.is_late:
+        return (
+            f"{where} has taken a branch that is wrong on a rank's part of the features: {symptom(block, found)}. Its "
+            "results since the last forward pass are wrong too, since none of its attributes announced that branch.\n"
+            f"Give its layers {_WHOLE} in tp_plan."
+        )
     where += ", or for a module that it hands parts to" if found.within and block.torch_hooks else ""
     return (
         f"tp_plan is wrong for {where}: {symptom(block, found)}.\n{_remedy(block, found)}\n"

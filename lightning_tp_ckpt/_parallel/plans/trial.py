@@ -22,9 +22,9 @@ from lightning_tp_ckpt._parallel.choices import ROWS
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall
+from lightning_tp_ckpt._parallel.plans.changes.settings import Attribute, HiddenNumber
 from lightning_tp_ckpt._parallel.plans.outputs import Join, narrowed
 from lightning_tp_ckpt._parallel.plans.sandbox import Stopped, Unrepeatable, sandbox
-from lightning_tp_ckpt._parallel.plans.settings import Attribute, HiddenNumber
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, noise
 from lightning_tp_ckpt._parallel.sequence.shard import as_shard, rows_of, whole
 from lightning_tp_ckpt._parallel.styles import collectives

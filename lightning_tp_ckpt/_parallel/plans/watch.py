@@ -8,6 +8,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,11 +24,12 @@ from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forw
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, frames, owner_of_frame, pipeline_steps
+from lightning_tp_ckpt._parallel.plans.changes.contents import BlockContents, hooked_by_library, library_records_heads
+from lightning_tp_ckpt._parallel.plans.changes.settings import numbers_in, word_for
+from lightning_tp_ckpt._parallel.plans.changes.work import Work, uncounted
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
-from lightning_tp_ckpt._parallel.plans.contents import BlockContents, hooked_by_library, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Variant, Verdict, likeness
 from lightning_tp_ckpt._parallel.plans.outputs import Join
-from lightning_tp_ckpt._parallel.plans.settings import numbers_in, word_for
 from lightning_tp_ckpt._parallel.styles.collectives import group_of
 from lightning_tp_ckpt._parallel.styles.local_style import Arguments, Keywords, style_of
 from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely
@@ -54,7 +56,7 @@ class Watcher:
     contents: BlockContents
 
     def __init__(self, block: Block) -> None:
-        self.block = block
+        self.block, self.work = block, Work(block.path)
         self._unchecked: tuple[Form, Finding] | None = None
         block.module.register_forward_pre_hook(self._before, with_kwargs=True)
         self._is_running = self._is_alone = self._has_outside_calls = False
@@ -91,6 +93,19 @@ class Watcher:
             given = if_whole((args, kwargs), [self])
             self._number = enter_block(self._number, self.kind.group[0], given, training=self.block.module.training)
             self.follow_changes()
+            if self.kind.checks and len(self.block.members) > 1:
+                self._count_work(args, kwargs)
+
+    def _count_work(self, args: Arguments, kwargs: Keywords) -> None:
+        """Starts to count this call's work. If the last one has done other work than expected, checks the block."""
+        self.work.refresh(self.kind.group[0], self.kind.mesh)
+        self.work.begin()
+        if self.work.is_due and self.block.is_cut and torch.is_grad_enabled():
+            self.work.is_due, self.work.is_checked = False, True
+            form = True, self.block.module.training, _kinds_of(args, kwargs), 0
+            found = _examine(self.kind, self.block, form, (args, kwargs), is_traced=False)
+            if found.outcome in (Outcome.FAILED, Outcome.LEAVES):
+                self.kind.conclude(self.block, form, replace(found, is_late=True))
 
     def follow_changes(self) -> None:
         """Sets the block up for its present hooks, modules and settings. All ranks call it before the block runs."""
@@ -161,6 +176,7 @@ class Watcher:
     def _after(self, module: nn.Module, args: Arguments, kwargs: Keywords, output: object) -> object:
         if not torch.compiler.is_compiling():
             self._is_running = False
+            self.work.end(self.kind.counts if self.block.is_cut else None)
             if self._unchecked is not None:
                 self.kind.conclude(self.block, *self._unchecked)
                 self._unchecked = None
@@ -205,6 +221,7 @@ class Watcher:
         if is_unfilled or any(t.is_meta or is_fake(t) for t in tensors_of(arguments)):
             return Verdict()
         kind.add(block)
+        self.work.is_checked = True
         found = _examine(kind, block, form, arguments, is_traced=False)
         if found.outcome is Outcome.UNKNOWN and arguments is not None and not returned:
             self._unchecked = form, found  # it counts only if the call succeeds, since the batch may be at fault
@@ -249,7 +266,8 @@ def _examine(kind: Kind, block: Block, form: Form, arguments: Any, *, is_traced:
     what = f"the first call of {block.path or 'the model'} in this mode, with these flags and these frozen weights"
     meet_routinely(what, kind.group[0])
     call = None if arguments is None else ModuleCall(block.module, arguments)
-    return kind.examine(block, call, with_gradients=form[0] and kind.checks, is_traced=is_traced)
+    with uncounted():
+        return kind.examine(block, call, with_gradients=form[0] and kind.checks, is_traced=is_traced)
 
 
 # dynamo runs these while it traces, and puts only their results into the graph.
@@ -301,7 +319,8 @@ def start_watching(plan: MatchedPlan, watchers: list[Watcher], *, checks: bool) 
     for watcher in watchers:
         watcher.contents = BlockContents(watcher.block)
     if watchers:  # now, since a model that is compiled whole never compares them
-        Compared.refresh_all([watcher.contents for watcher in watchers], group_of(plan.mesh)[0], plan.mesh)
+        compared = [each for watcher in watchers for each in (watcher.contents, watcher.work)]
+        Compared.refresh_all(compared, group_of(plan.mesh)[0], plan.mesh)
     for watcher in watchers:
         block, key = watcher.block, (likeness(watcher.block), watcher.contents.likeness())
         block.first_sizes = {m: _FIRST_SIZES[m] for m in modules_in(block.module) if m in _FIRST_SIZES}

@@ -14,8 +14,8 @@ from lightning_tp_ckpt._parallel.adapters import first_answer
 from lightning_tp_ckpt._parallel.choices import FOR_LAYERS
 from lightning_tp_ckpt._parallel.passes import Compared, Facts
 from lightning_tp_ckpt._parallel.plans.block import Block
+from lightning_tp_ckpt._parallel.plans.changes.settings import Settings, is_setting
 from lightning_tp_ckpt._parallel.plans.kinds import Variant
-from lightning_tp_ckpt._parallel.plans.settings import Settings, is_setting
 from lightning_tp_ckpt._parallel.styles.hooks import (
     GLOBAL_TABLES,
     TABLES,

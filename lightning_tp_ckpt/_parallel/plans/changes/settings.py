@@ -48,6 +48,9 @@ class Settings:
         self._states: dict[Hashable, list[Hashable]] = {}  # the first few of each number and container
         self._take({})
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_route": [], "_simple": [], "_taken": []}  # not every class can be pickled
+
     def facts(self, modules: Table) -> Facts:
         """Takes the modules by path, the outermost first."""
         if self._glance(modules) != self._taken:
