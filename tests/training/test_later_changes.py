@@ -200,9 +200,9 @@ Mode = enum.Enum("Mode", "DENSE RAMP")
 
 
 class Told(Mlp):
-    def forward(self, x, how):
+    def forward(self, x, how, ramps=lambda how: how not in (0.0, "dense", Mode.DENSE)):
         hidden = self.up(x)
-        return x + self.down(hidden if how in (0.0, "dense", Mode.DENSE) else ramp(hidden))
+        return x + self.down(ramp(hidden) if ramps(how) else hidden)
 
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.traced)])
@@ -218,6 +218,37 @@ def test_a_block_is_checked_again_when_an_argument_switches_a_branch_on(compiles
                 assert_same(call(x, how).detach(), truth(x, how).detach(), 1e-5)
 
     run(2, main)
+
+
+class Telling(Net):
+    """Gives each of its layers a value of its own, which the layer hands on to its MLP."""
+
+    def __init__(self, name):
+        super().__init__()
+        make, read = HIDING_PLACES[name] if name else (bool, bool)
+
+        class Layer(nn.Module):
+            def __init__(self, is_on):
+                super().__init__()
+                self.mlp, self.value = Told(), make(is_on)
+
+            def forward(self, x):
+                return self.mlp(x, self.value, read)
+
+        self.blocks = nn.ModuleList(map(Layer, (False, True, False)))
+
+
+@pytest.mark.parametrize("options", SLOW_IF_COMPILED)
+def test_blocks_that_are_given_different_arguments_are_each_checked(options):
+    def main(_=None):
+        models = list(map(Telling, [None, "integer"] if options else [None, "integer", "dict", "config", "closure"]))
+        for model in models:
+            fit(model, {"tp_plan": "auto"} | options, max_steps=2)
+            cut = [blocks_of(layer.mlp)[0].is_cut for layer in model.blocks if dist.is_initialized()]
+            assert cut in ([], [True, False, True]), cut
+        return list(map(weights, models))
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
 
 
 class Switched(Mlp):

@@ -194,7 +194,10 @@ def _recomputed(
     def run(*given: Tensor) -> Any:
         if first:
             own_args, own_kwargs = first.pop()
-            return forward(*own_args, **own_kwargs)
+            result = forward(*own_args, **own_kwargs)
+            # The arguments of a first call may have moved a block to another kind.
+            states[:] = [(watcher.kind, *state[1:]) for watcher, state in zip(watchers, states, strict=True)]
+            return result
         own_args, own_kwargs = copied(then, {id(place): given[place.number] for place in all_places})
         with moment.revisited(), contextlib.ExitStack() as undo:
             for watcher, state in zip(watchers, states, strict=True):

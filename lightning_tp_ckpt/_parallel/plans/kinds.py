@@ -98,6 +98,7 @@ class Kind:
         self.relatives: dict[Variant, Kind] = {}
         self.numbers: Numbers = {}
         self.counts: Counts = {}
+        self._usual: tuple[str, ...] | None = None
         self.uses_number = False
         self.begin()
 
@@ -140,6 +141,11 @@ class Kind:
             self.relatives[new], kind.relatives, kind.numbers = kind, self.relatives, self.numbers
         self.relatives[new].add(block)
         return self.relatives[new]
+
+    def unless_usual(self, arguments: tuple[str, ...]) -> tuple[str, ...]:
+        """Returns the description of a block's first arguments, or nothing if the first block's were the same."""
+        self._usual = arguments if self._usual is None else self._usual
+        return () if arguments == self._usual else ("given", *arguments)
 
     def mode_of(self, block: Block) -> int | None:
         return None if block.hooked is not None and self.can_gather else self.mode

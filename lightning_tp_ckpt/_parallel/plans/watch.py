@@ -25,7 +25,7 @@ from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, frames, owner_of_frame, pipeline_steps
 from lightning_tp_ckpt._parallel.plans.changes.contents import BlockContents, hooked_by_library, library_records_heads
-from lightning_tp_ckpt._parallel.plans.changes.settings import numbers_in, word_for
+from lightning_tp_ckpt._parallel.plans.changes.settings import describe_arguments, numbers_in, word_for
 from lightning_tp_ckpt._parallel.plans.changes.work import Work, uncounted
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
 from lightning_tp_ckpt._parallel.plans.kinds import KINDS, Kind, Variant, Verdict, likeness
@@ -61,6 +61,7 @@ class Watcher:
         block.module.register_forward_pre_hook(self._before, with_kwargs=True)
         self._is_running = self._is_alone = self._has_outside_calls = False
         self._number: int | None = None
+        self._given: tuple[str, ...] | None = None  # its first arguments, if they set it apart from its kind
         columns = [member for member, style in block.styles.items() if style in (*COLUMNS, "ColwiseParallel")]
         for layer in columns:
             if layer is not block.module:
@@ -92,7 +93,7 @@ class Watcher:
         if is_in_forward_pass(args):
             given = if_whole((args, kwargs), [self])
             self._number = enter_block(self._number, self.kind.group[0], given, training=self.block.module.training)
-            self.follow_changes()
+            self.follow_changes((args, kwargs))
             if self.kind.checks and len(self.block.members) > 1:
                 self._count_work(args, kwargs)
 
@@ -107,12 +108,14 @@ class Watcher:
             if found.outcome in (Outcome.FAILED, Outcome.LEAVES):
                 self.kind.conclude(self.block, form, replace(found, is_late=True))
 
-    def follow_changes(self) -> None:
+    def follow_changes(self, arguments: tuple[Arguments, Keywords] | None = None) -> None:
         """Sets the block up for its present hooks, modules and settings. All ranks call it before the block runs."""
         if self.kind.checks:  # else the user's hooks may complete the plan
             old = self._variant()
             self.contents.refresh(self.kind.group[0], self.kind.mesh)
-            self._is_alone |= self.kind.relatives.get(self.contents.variant, self.kind).uses_number
+            if self._given is None and arguments is not None:
+                self._given = self.kind.unless_usual(describe_arguments(*arguments))
+            self._is_alone |= self.kind.relatives.get(self._variant(), self.kind).uses_number
             if (new := self._variant()) != old:
                 self.kind = self.kind.move(self.block, old, new)
                 for style in filter(None, map(style_of, self.block.members)):
@@ -122,7 +125,7 @@ class Watcher:
 
     def _variant(self) -> Variant:
         modules, settings = self.contents.variant
-        return modules, (*settings, self.block.path) if self._is_alone else settings
+        return modules, (*settings, *(self._given or ()), self.block.path * self._is_alone)
 
     def _is_behind_library(self) -> bool:
         return self.contents.hooked is None and library_records_heads() == (self.block.hooked is None)

@@ -6,7 +6,7 @@ import enum
 import itertools
 import re
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +18,7 @@ from lightning_tp_ckpt._base.names import MODULE_FIELDS
 from lightning_tp_ckpt._base.trees import Path, slots_of
 from lightning_tp_ckpt._parallel.passes import Facts
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
+from lightning_tp_ckpt._parallel.plans.calls import unless_cache
 from lightning_tp_ckpt._parallel.plans.sandbox import NOT_STATE, PACKAGE
 
 Attribute = tuple[str, str]  # a module's path in its block, and the attribute's name
@@ -120,6 +121,13 @@ class Settings:
         if state not in states and len(states) <= _MOST_STATES:
             states.append(state)
         return len(states) > _MOST_STATES
+
+
+def describe_arguments(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[str, ...]:
+    """Describes all that is inside a call's arguments. A cache is left out, since each block finds it fuller."""
+    holder = nn.Module()
+    vars(holder)["given"] = {key: unless_cache(value) for key, value in (*enumerate(args), *kwargs.items())}
+    return tuple(Settings(is_deep=True).facts({"": holder}).values())
 
 
 def _is_left_out(kind: type) -> bool:
