@@ -1,10 +1,10 @@
 """The package's one walk over nested objects, and copies of such a tree in which the tensors are replaced."""
 
 import collections
-import functools
 import io
 import pickle
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -19,10 +19,11 @@ MAX_DEPTH = 100
 Path = tuple[Hashable, ...]
 
 _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType)
+_SLOTS = weakref.WeakKeyDictionary[type, list[str]]()
 _Unpickler = pickle.Unpickler  # Lightning replaces the attribute while it loads a checkpoint.
 
 
-def children(node: Any) -> Iterable[tuple[Hashable, object]]:
+def children(node: object) -> Iterable[tuple[Hashable, object]]:
     """Lists a container's items, or an object's attributes."""
     if isinstance(node, (dict, Mapping)):
         return node.items()
@@ -32,11 +33,12 @@ def children(node: Any) -> Iterable[tuple[Hashable, object]]:
     return [*getattr(node, "__dict__", {}).items(), *own]
 
 
-@functools.lru_cache(256)
-def slots_of(kind: Any) -> list[str]:
-    """Names the attributes that a class's objects keep outside their `__dict__`."""
-    members = (member for base in kind.__mro__ for member in vars(base).items())
-    return [name for name, value in members if type(value) is types.MemberDescriptorType and "offset__" not in name]
+def slots_of(kind: type) -> list[str]:
+    """Names the attributes that a class's objects keep outside their `__dict__`, but for those of Python's layout."""
+    if (names := _SLOTS.get(kind)) is None:
+        slots = (n for base in kind.__mro__ for n, v in vars(base).items() if type(v) is types.MemberDescriptorType)
+        names = _SLOTS[kind] = [name for name in slots if not name.endswith("offset__")]
+    return names
 
 
 def walk(

@@ -457,6 +457,32 @@ def test_a_branch_that_no_setting_announces_is_refused_in_the_next_pass_if_it_ne
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 
 
+class FadingIn(Mlp):
+    def forward(self, x, gate=0.0):
+        hidden = self.up(x)
+        return self.down(hidden + (self.gate + gate) * ramp(hidden))
+
+
+@pytest.mark.parametrize("place", ["attribute", "buffer", "argument"])
+def test_a_branch_that_fades_in_gathers_before_it_matters(place):
+    is_buffer = place == "buffer"
+
+    def main(_=None):
+        torch.manual_seed(0)
+        model, x, outputs = FadingIn(), torch.randn(2, 3, WIDTH), []
+        model.register_buffer("gate", torch.zeros(())) if is_buffer else setattr(model, "gate", 0.0)
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+        for step in range(25):
+            outputs.append(model(x, 2.0 ** (step - 24) * (place == "argument")).detach())
+            model.gate += 2.0 ** (step - 24) * (place != "argument")
+        return outputs
+
+    found, truth = run(2, main), alone(main)
+    assert_same(found, [truth] * 2, 1e-5 if is_buffer else 3e-3)
+    assert_same(found[0][-5:], truth[-5:], 1e-5)
+
+
 def test_work_that_varies_on_one_rank_causes_few_checks_and_no_error():
     class Varying(Mlp):
         runs = 0

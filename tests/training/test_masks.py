@@ -109,20 +109,22 @@ def test_shards_and_replicas_draw_apart_and_copies_alike(accelerator):
             assert name in SHARDS or (masks[0] == masks[1] and masks[2] == masks[3]), name
 
 
-def test_noise_that_a_setting_turns_on_later_differs_between_shards():
+@pytest.mark.parametrize("is_setting", [True, False], ids=["a setting", "a global"])
+def test_noise_that_is_turned_on_later_differs_between_shards(is_setting):
     class Noisy(nn.Module):
         def __init__(self):
             super().__init__()
-            self.up, self.down, self.strength = nn.Linear(8, 64), nn.Linear(64, 8), 0
+            self.up, self.down = nn.Linear(8, 64), nn.Linear(64, 8)
 
         def forward(self, x):
             hidden = self.up(x)
-            self.noise = torch.randn_like(hidden) * self.strength if self.strength else None
+            Noisy.noise = torch.randn_like(hidden) * self.strength if self.strength else None
             return self.down(hidden if self.noise is None else hidden + self.noise)
 
     def main(_):
         model = apply_tp_plan(Noisy(), world_mesh(), {"up": "colwise", "down": "rowwise"})
-        for model.strength in (0, 0, 0, 0.1):
+        for strength in (0, 0, 0, 0.1) if is_setting else (0, 0, 0, 0.1, 0.1):  # a global shows only once it has run
+            (model if is_setting else Noisy).strength = strength
             model(torch.ones(2, 8)).sum().backward()
         return model.noise.tolist()
 

@@ -17,7 +17,7 @@ from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, unless_cache
 from lightning_tp_ckpt._parallel.plans.changes.settings import Numbers
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
-from lightning_tp_ckpt._parallel.plans.stand_ins import Values, smaller
+from lightning_tp_ckpt._parallel.plans.stand_ins import Values, is_gate, smaller
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KEPT, OUTPUT, Key, Run, Trial
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 
@@ -88,7 +88,7 @@ def compare(
     for arguments in smaller(call.arguments, mesh.size()):
         trial = Trial(call._replace(arguments=arguments), mesh, blocks, trained, Values(mesh), in_tokens)
         if (reference := trial.run({})).has_nan:
-            trial.values = Values(mesh, is_real=True)
+            trial.values = replace(trial.values, is_real=True)
             reference = trial.run({})
         if reference.error or reference.has_nan:
             found = Finding(
@@ -98,11 +98,20 @@ def compare(
                 break
             continue
         found = _first_that_passes(trial, reference, subjects, joins)
+        if found.outcome is Outcome.PASSED and any(map(is_gate, call.module.buffers())):
+            found = _with_open_gates(trial, subjects, joins) or found
         if numbers and found.outcome is Outcome.PASSED:
             found.uses_number = _fails_without(numbers, trial)
         if not found.run.error or subjects[0].is_proposed:  # else the smaller batch may be to blame
             break
     return found
+
+
+def _with_open_gates(trial: Trial, subjects: Sequence[Block], joins: Collection[Join]) -> Finding | None:
+    """Compares again with other values in the buffers that a schedule may raise from zero, if the block runs so."""
+    trial = replace(trial, values=replace(trial.values, opens_gates=True))
+    reference = trial.run({})
+    return None if reference.error or reference.has_nan else _first_that_passes(trial, reference, subjects, joins)
 
 
 def _fails_without(numbers: Numbers, trial: Trial) -> bool:
@@ -130,7 +139,7 @@ def _judge(trial: Trial, reference: Run, modes: dict[Block, int], narrowing: Seq
     differences = trial.differences(reference, run)
     wrong = _beyond(differences, _LIMITS_16_BITS if run.is_narrow else _LIMITS_32_BITS)
     if wrong and run.is_narrow:
-        precise = replace(trial, values=Values(trial.mesh, is_real=trial.values.is_real, is_precise=True))
+        precise = replace(trial, values=replace(trial.values, is_precise=True))
         if not trial.values.is_precise and not ((truth := precise.run({})).error or truth.has_nan):
             return _judge(precise, truth, modes, narrowing)
         wrong = _beyond(differences, _LIMITS_ONLY_16_BITS)

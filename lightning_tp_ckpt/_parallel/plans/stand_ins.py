@@ -7,6 +7,7 @@ and a first batch may be all padding.
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -73,16 +74,22 @@ def smaller(arguments: Any, degree: int) -> Iterator[Any]:
     yield arguments
 
 
+@dataclass
 class Values:
     """Makes the stand-ins for the two runs of one comparison.
 
-    Args:
+    Attributes:
         is_real: Keep the values, for a block that gives NaN on others.
         is_precise: Use 32 bits in place of 16.
+        opens_gates: Move buffers of one number away from zero, where they may be hiding a branch.
     """
 
-    def __init__(self, mesh: DeviceMesh, *, is_real: bool = False, is_precise: bool = False) -> None:
-        self._mesh, self.is_real, self.is_precise = mesh, is_real, is_precise
+    mesh: DeviceMesh
+    is_real: bool = False
+    is_precise: bool = False
+    opens_gates: bool = False
+
+    def __post_init__(self) -> None:
         self._matrices: dict[object, Tensor] = {}
 
     def _dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -137,8 +144,11 @@ class Values:
                     known[id(old)] = known[id(new)] = new
                     named |= {path: new} if is_trained else {}
                 module._parameters[name] = known.get(id(old), old)  # type: ignore[assignment]
-            for name, buffer in module._buffers.items() if self.is_precise else ():
-                module._buffers[name] = None if buffer is None else buffer.to(self._dtype(buffer.dtype))
+            for name, buffer in module._buffers.items():
+                if buffer is not None and self.opens_gates and is_gate(buffer):
+                    module._buffers[name] = buffer = buffer.where(buffer.abs() > 0.1, 0.5)
+                if buffer is not None and self.is_precise:
+                    module._buffers[name] = buffer.to(self._dtype(buffer.dtype))
         return named
 
     def _weight(self, old: Tensor, module: nn.Module, fsdp_dtype: torch.dtype | None, seed: int) -> Tensor:
@@ -148,7 +158,7 @@ class Values:
         shape, has_values = list(own.shape), True
         if isinstance(old, DTensor):
             mesh, placement = old.device_mesh, old.placements[-1]
-            is_ours = mesh.get_group(mesh.ndim - 1) is self._mesh.get_group()
+            is_ours = mesh.get_group(mesh.ndim - 1) is self.mesh.get_group()
             if mesh.ndim > 1 or not is_ours:
                 if "_is_fsdp_managed_module" not in vars(module):
                     return old.detach()
@@ -165,7 +175,7 @@ class Values:
     def _values(
         self, own: Tensor | None, shape: list[int], whole: torch.Size, dtype: torch.dtype, at: torch.device, seed: int
     ) -> Tensor:
-        is_large = math.prod(whole) > _LARGE * self._mesh.size()
+        is_large = math.prod(whole) > _LARGE * self.mesh.size()
         if own is not None and (self.is_real or (is_large and own.dtype == dtype and _has_spread(own))):
             return own.to(dtype)
         if sum(size > 1 for size in whole) < 2:  # a bias, a scale or a gate, which may have to stay positive
@@ -175,6 +185,10 @@ class Values:
         if key not in self._matrices:
             self._matrices[key] = noise(shape, dtype, at, seed).mul_(fan_in**-0.5)
         return self._matrices[key].data
+
+
+def is_gate(buffer: Tensor) -> bool:
+    return type(buffer) is Tensor and buffer.is_floating_point() and buffer.numel() == 1
 
 
 def _has_spread(values: Tensor) -> bool:

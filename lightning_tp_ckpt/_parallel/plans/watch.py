@@ -107,6 +107,7 @@ class Watcher:
             found = _examine(self.kind, self.block, form, (args, kwargs), is_traced=False)
             if found.outcome in (Outcome.FAILED, Outcome.LEAVES):
                 self.kind.conclude(self.block, form, replace(found, is_late=True))
+            self._look_for_draws()
 
     def follow_changes(self, arguments: tuple[Arguments, Keywords] | None = None) -> None:
         """Sets the block up for its present hooks, modules and settings. All ranks call it before the block runs."""
@@ -118,10 +119,14 @@ class Watcher:
             self._is_alone |= self.kind.relatives.get(self._variant(), self.kind).uses_number
             if (new := self._variant()) != old:
                 self.kind = self.kind.move(self.block, old, new)
-                for style in filter(None, map(style_of, self.block.members)):
-                    if style.marker is not None:  # it may draw random numbers now
-                        style.marker.start_again()
+                self._look_for_draws()
         self._follow_library()
+
+    def _look_for_draws(self) -> None:
+        """Has the next call's shards marked, since code that is new may draw random numbers."""
+        for style in filter(None, map(style_of, self.block.members)):
+            if style.marker is not None:
+                style.marker.start_again()
 
     def _variant(self) -> Variant:
         modules, settings = self.contents.variant

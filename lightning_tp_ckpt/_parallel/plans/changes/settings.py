@@ -98,19 +98,22 @@ class Settings:
         self._taken = self._glance(modules)
 
     def _word_for(self, place: Any, value: Any) -> Hashable:
-        """Describes a value. Once a number or a text has changed often, it only tells whether that is zero or empty."""
+        """Describes a value. A number or a text that has changed often goes by an earlier value of its sort."""
         if not issubclass(kind := type(value), _SIMPLE):
             return "Tensor" if issubclass(kind, Tensor) else kind.__name__
         if kind is types.CodeType:
             return value.co_qualname, value.co_firstlineno, crc32(value.co_code + value.co_linetable)
-        if not isinstance(value, _AMOUNTS) or word_for(value) is value:
+        if _is_name(value):
             return str(value)
         if len(place) == 2 and is_position(place[1], value) and self._states.setdefault(place, [value]) == [value]:
             return "the block's number"
-        states = self._states.setdefault((place, bool(value)), [])
-        if repr(value) not in states and len(states) < _MOST_STATES:
-            states.append(repr(value))
-        return repr(value) if repr(value) in states else states[-1]
+        states = self._states.setdefault((place, "values"), [])
+        if value not in states:
+            alike = [state for state in states if word_for(state) == word_for(value)]
+            if len(alike) >= _MOST_STATES or (alike and len(states) > _MOST_STATES):
+                return repr(alike[-1])
+            states.append(value)
+        return repr(value)
 
     def _is_log(self, path: Path, node: object, words: Table) -> bool:
         """Whether a container has had many different keys, or a sequence many different contents."""
@@ -188,13 +191,21 @@ def _of_object(node: object) -> Table:
     return own | {name: getattr(node, name, None) for name in slots} if (slots := slots_of(type(node))) else own
 
 
+def _is_name(value: object) -> bool:
+    is_amount = isinstance(value, _AMOUNTS) and not isinstance(value, (bool, enum.Enum))
+    return not is_amount or (isinstance(value, str) and value.isidentifier())
+
+
 def word_for(value: Any) -> object:
-    """Returns what a simple value may switch on: a name itself, and of a number or a text whether it is set."""
-    if not isinstance(value, _AMOUNTS) or isinstance(value, (bool, enum.Enum)):
+    """Returns what a simple value may switch on: a name itself, a rate's size, and else whether it is set.
+
+    The size counts since a branch that fades in is at first too faint to fail the check.
+    """
+    if _is_name(value):
         return value
-    if isinstance(value, str) and value.isidentifier():
-        return value
-    return True if value else False  # noqa: SIM210  # the compiler would keep `bool` of a number symbolic
+    if isinstance(value, (float, np.floating)):
+        return len([size for size in (0.0, 0.003, 0.03, 0.3) if abs(value) > size])
+    return 1 if value else 0
 
 
 def is_position(name: str, value: object) -> bool:
