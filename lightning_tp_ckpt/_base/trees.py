@@ -29,8 +29,7 @@ def children(node: object) -> Iterable[tuple[Hashable, object]]:
         return node.items()
     if isinstance(node, list | tuple | collections.deque):
         return enumerate(node)
-    own = [(name, getattr(node, name, None)) for name in slots_of(type(node))] if hasattr(node, "__slots__") else []
-    return [*getattr(node, "__dict__", {}).items(), *own]
+    return (attributes_of(node) if hasattr(node, "__slots__") else getattr(node, "__dict__", {})).items()
 
 
 def slots_of(kind: type) -> list[str]:
@@ -39,6 +38,12 @@ def slots_of(kind: type) -> list[str]:
         slots = (n for base in kind.__mro__ for n, v in vars(base).items() if type(v) is types.MemberDescriptorType)
         names = _SLOTS[kind] = [name for name in slots if not name.endswith("offset__")]
     return names
+
+
+def attributes_of(node: object) -> dict[str, Any]:
+    """Returns an object's `__dict__` and its slots. The parts of a partial function or a bound method are slots."""
+    own = vars(node) if type(node).__dictoffset__ else {}
+    return own | {name: getattr(node, name, None) for name in slots} if (slots := slots_of(type(node))) else own
 
 
 def walk(

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import lightning.pytorch as pl
 import numpy as np
+import torch
 from isal.isal_zlib import crc32
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ from torch.utils.weak import WeakIdRef
 from torchmetrics import Metric
 
 from lightning_tp_ckpt._base.memory import version_of
-from lightning_tp_ckpt._base.trees import walk
+from lightning_tp_ckpt._base.names import MODULE_FIELDS
+from lightning_tp_ckpt._base.trees import attributes_of, walk
 from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, follows_from_epoch, generator_state
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
@@ -33,7 +35,9 @@ _LIBRARIES |= {"lightning_tp_ckpt"}
 _NOT_THE_USERS = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule()), "trainer"} - {"training"}
 _OTHER_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_validation_epoch_end", "on_validation_end")
 _SMALL = 4096  # elements of a tensor or array whose values are compared
-_ENDS = 8  # items at each end of a container that are compared
+_FEW = 256  # items of an attribute that are all compared
+_ENDS = 8  # items that are compared at each end of any other container
+_OWNERS = (pl.LightningModule, pl.LightningDataModule, pl.Callback, DataLoader, Dataset, Sampler, Metric, Tensor, type)
 
 
 def _is_library(owner: object) -> bool:
@@ -54,7 +58,7 @@ def members(owner: object) -> Mapping[str, object]:
     if isinstance(owner, nn.Parameter):
         return {"requires_grad": owner.requires_grad}
     if isinstance(owner, dict):
-        return {k: v for k, v in owner.items() if isinstance(k, str)} if len(owner) <= 256 else {}
+        return {k: v for k, v in owner.items() if isinstance(k, str)} if len(owner) <= _FEW else {}
     attributes, hides = getattr(owner, "__dict__", {}) if _is_open(owner) else {}, _is_library(owner)
     found = {k: v for k, v in attributes.items() if k not in _NOT_THE_USERS and not (hides and k[0] == "_")}
     return {**found, **owner._modules, **owner._parameters} if attributes and isinstance(owner, nn.Module) else found
@@ -130,13 +134,16 @@ class UnsavedChanges:
         self._at_start = {path: mark(value) for path, value in self._values().items()}
 
     def _values(self) -> dict[Path, object]:
-        found = self._attributes.walk(self._listing)
-        return {path: value for path, value in found if not isinstance(value, LAYERS) and len(path) > 1}
+        found = [(p, v) for p, v in self._attributes.walk(self._listing) if not isinstance(v, LAYERS) and len(p) > 1]
+        first = {id(value): path for path, value in reversed(found) if _is_config(value)}  # each layer may have it
+        return {path: value for path, value in found if first.get(id(value), path) == path}
 
     def _listing(self, owner: Any) -> Mapping[str, object]:
         """Leaves out what has a state of its own, and the settings of libraries' layers unless a hook may set them."""
         if isinstance(owner, nn.Module):
-            return members(owner) if self._is_thorough or not _is_library(owner) else {**owner._modules}
+            if self._is_thorough or not _is_library(owner):
+                return {**members(owner), **_unsaved_numbers(owner)}
+            return {**owner._modules, **({"config": owner.config} if "config" in vars(owner) else {})}
         has_state = isinstance(owner, DataLoader) and isinstance(owner, Stateful)
         return {} if has_state or follows_from_epoch(owner) else members(owner)
 
@@ -161,18 +168,26 @@ class UnsavedChanges:
             loads = isinstance(root, pl.Callback | pl.LightningModule | pl.LightningDataModule) and is_overridden(
                 "on_load_checkpoint" if isinstance(root, pl.LightningModule) else "load_state_dict", root
             )
-            is_right = loads if expected is None else _checksum(members(owner).get(path[-1], ...)) == expected
+            now = {**self._listing(owner), **members(owner)}
+            is_right = loads if expected is None else _checksum(now.get(path[-1], ...)) == expected
             if root is not None and not is_right:
                 self.unrestored.append(".".join(path))
+
+
+def _unsaved_numbers(module: nn.Module) -> dict[str, object]:
+    """Returns the buffers of one number that are not persistent. Larger ones are mostly caches."""
+    buffers = ((name, module._buffers.get(name)) for name in module._non_persistent_buffers_set)
+    return {name: buffer for name, buffer in buffers if type(buffer) is Tensor and buffer.numel() == 1}
 
 
 def mark(value: object) -> object:
     """Makes a small value that changes when `value` does, in place or not. It never waits for a device."""
 
     def by_identity(other: object) -> object:
-        if isinstance(other, Tensor):
-            return WeakIdRef(other), version_of(other)
-        return id(other)
+        """Starts with a word, since a `WeakIdRef` can be compared only with another. An id may be used again."""
+        if not type(other).__weakrefoffset__:
+            return id(other)
+        return "object", WeakIdRef(other), isinstance(other, Tensor) and version_of(other)
 
     return _summary(value, by_identity, 0)
 
@@ -184,16 +199,34 @@ def _checksum(value: object) -> int | None:
     return None if others else crc32(text.encode())
 
 
+def _is_config(value: object) -> bool:
+    return _is_library(value) and type(value).__name__.endswith("Config")
+
+
+def _is_summarised(value: object, depth: int) -> bool:
+    """Tells whether this is an object of the user's that `members` does not enter: one in a list, or with slots."""
+    if isinstance(value, _OWNERS) or type(value) in get_args(Generator) or not _is_open(value):
+        return False
+    return bool(attributes_of(value)) and (depth > 0 or not members(value))
+
+
 def _summary(value: Any, of_other: Callable[[object], object], depth: int) -> object:
-    """Describes a value cheaply: a container by its length and its ends, and anything large by `of_other`."""
-    if isinstance(value, (*SCALARS, np.generic)):
+    """Describes a value cheaply: a long container by its length and its ends, and anything large by `of_other`."""
+    if isinstance(value, (*SCALARS, np.generic, torch.dtype)):
         return repr(value)
     if isinstance(value, list | tuple | dict | collections.deque):
         items: Any = value.items() if isinstance(value, dict) else value
-        ends = [*itertools.islice(items, _ENDS), *itertools.islice(reversed(items), _ENDS if len(value) > _ENDS else 0)]
-        return len(value), [_summary(item, of_other, depth + 1) for item in ends if depth < MAX_DEPTH]
-    if isinstance(value, set):
-        return len(value)
+        if len(value) > (2 * _ENDS if depth else _FEW):
+            items = [*itertools.islice(items, _ENDS), *itertools.islice(reversed(items), _ENDS)]
+        return len(value), [_summary(item, of_other, depth + 1) for item in items if depth < MAX_DEPTH]
+    if isinstance(value, set | frozenset):
+        return len(value), len(value) <= _FEW and sorted(repr(item) for item in value if isinstance(item, SCALARS))
+    if _is_config(value):  # only its numbers, since a library may fill in a name at the first call
+        return [repr(item) for item in attributes_of(value).items() if isinstance(item[1], int | float)]
+    if depth < MAX_DEPTH and _is_summarised(value, depth):
+        own = [item for item in attributes_of(value).items() if item[0] not in MODULE_FIELDS]
+        parts = [(name, _summary(member, of_other, depth + 1)) for name, member in own]
+        return parts, of_other(value) if isinstance(value, nn.Module) else type(value).__name__
     if type(value) in get_args(Generator):
         return checksum(generator_state(value))
     if (type(value) is Tensor and value.is_cpu and value.numel() <= _SMALL) or (

@@ -1,14 +1,18 @@
 """What steps and hooks leave behind is restored to each rank, or named. Nothing else in a file is written anywhere."""
 
+import dataclasses
 import functools
 import os
+import re
 import time
+import types
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from support.models.plain import PLAN, Net, assert_same, fit, saved, weights
+from support.models.tiny import tiny_model
 from support.ranks import failure, logged, run
 from support.resuming import Saving, SavingLast, Tiny, check_every_resume, outcome, train
 from torch import nn
@@ -245,6 +249,48 @@ class Scheduled(Tiny):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float = 0.5
+
+
+def test_a_change_is_named_wherever_the_module_keeps_the_value():
+    class Scheduling(Tiny):
+        def __init__(self, changes):
+            super().__init__()
+            self.changes, self.slotted, self.middle, self.kinds = changes, Slotted(), [0.5] * 40, {"a"}
+            self.transforms, self.losses = [types.SimpleNamespace(rate=0.5)], [nn.HuberLoss(), self.layer]
+            self.function, self.classifier = functools.partial(round, ndigits=1), tiny_model("bert")
+            self.register_buffer("temperature", torch.ones(()), persistent=False)
+            self.rule, self.outputs = lambda: 0.5, []
+
+        def training_step(self, batch, index):
+            self.classifier.config.problem_type = "regression"  # as transformers does at the first call
+            return self.loss(batch)
+
+        def on_train_epoch_start(self):
+            if self.changes:
+                self.slotted.rate = self.middle[20] = self.transforms[0].rate = self.losses[0].delta = 0.1
+                self.function.keywords["ndigits"] = self.classifier.config.hidden_dropout_prob = 0.3
+                self.kinds ^= {"a", "b"}
+                self.temperature *= 0.9
+
+        def on_train_batch_end(self, *_):
+            if self.changes:
+                del self.rule  # so that the new one is likely to get its address
+                self.rule, self.outputs = lambda: 0.1, torch.zeros(5000)
+
+    def warnings(changes):
+        files, _ = train(Scheduling(changes), ".", ["on_train_batch_end"], max_epochs=1)
+        with logged() as lines:
+            train(Scheduling(changes), ckpt_path=next(iter(files)), max_epochs=1)
+        return " ".join(line for line in lines if "Training had changed" in line)
+
+    ((changed, unchanged),) = run(1, lambda _: (warnings(True), warnings(False)))
+    names = ("slotted", "middle", "kinds", "transforms", "losses", "function", "classifier.config", "temperature")
+    assert sorted(re.findall(r"module\.([\w.]+)", changed)) == sorted([*names, "rule", "outputs"]) and not unchanged
 
 
 def test_an_edited_file_sets_nothing_that_a_hook_could_not_have():

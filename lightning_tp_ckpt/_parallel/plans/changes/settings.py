@@ -15,7 +15,7 @@ from isal.isal_zlib import crc32
 from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
-from lightning_tp_ckpt._base.trees import Path, slots_of
+from lightning_tp_ckpt._base.trees import Path, attributes_of, slots_of
 from lightning_tp_ckpt._parallel.passes import Facts
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
 from lightning_tp_ckpt._parallel.plans.calls import unless_cache
@@ -150,7 +150,7 @@ def _reader_for(node: Any, room: int) -> Reader | None:
         return _of_builtin
     if kind is types.ModuleType or kind.__module__.startswith(NOT_STATE) or not (kind.__dictoffset__ or slots_of(kind)):
         return None
-    return _of_object if room > 0 else None
+    return attributes_of if room > 0 else None
 
 
 def _of_module(module: nn.Module) -> Table:
@@ -185,12 +185,6 @@ def _of_builtin(function: Any) -> Table:
     return {"__name__": function.__name__, "__self__": function.__self__}
 
 
-def _of_object(node: object) -> Table:
-    """Also serves partial functions and bound methods, whose parts are slots."""
-    own = vars(node) if type(node).__dictoffset__ else {}
-    return own | {name: getattr(node, name, None) for name in slots} if (slots := slots_of(type(node))) else own
-
-
 def _is_name(value: object) -> bool:
     is_amount = isinstance(value, _AMOUNTS) and not isinstance(value, (bool, enum.Enum))
     return not is_amount or (isinstance(value, str) and value.isidentifier())
@@ -204,7 +198,7 @@ def word_for(value: Any) -> object:
     if _is_name(value):
         return value
     if isinstance(value, (float, np.floating)):
-        return len([size for size in (0.0, 0.003, 0.03, 0.3) if abs(value) > size])
+        return len([size for size in (0.0, 0.003, 0.03, 0.3) if value > size or value < -size])
     return 1 if value else 0
 
 
