@@ -1,6 +1,7 @@
 """The package's one walk over nested objects, and copies of such a tree in which the tensors are replaced."""
 
 import collections
+import contextlib
 import io
 import pickle
 import types
@@ -29,7 +30,7 @@ def children(node: object) -> Iterable[tuple[Hashable, object]]:
         return node.items()
     if isinstance(node, list | tuple | collections.deque):
         return enumerate(node)
-    return (attributes_of(node) if hasattr(node, "__slots__") else getattr(node, "__dict__", {})).items()
+    return (attributes_of(node) if hasattr(type(node), "__slots__") else dict_of(node)).items()
 
 
 def slots_of(kind: type) -> list[str]:
@@ -40,10 +41,18 @@ def slots_of(kind: type) -> list[str]:
     return names
 
 
+def dict_of(node: object) -> dict[str, Any]:
+    """Returns an object's `__dict__` if it has one, without asking its `__getattr__`, which may raise anything."""
+    return vars(node) if type(node).__dictoffset__ else {}
+
+
 def attributes_of(node: object) -> dict[str, Any]:
     """Returns an object's `__dict__` and its slots. The parts of a partial function or a bound method are slots."""
-    own = vars(node) if type(node).__dictoffset__ else {}
-    return own | {name: getattr(node, name, None) for name in slots} if (slots := slots_of(type(node))) else own
+    found = dict_of(node)
+    for name in slots_of(type(node)):
+        with contextlib.suppress(AttributeError):  # it has no value
+            found = found | {name: object.__getattribute__(node, name)}
+    return found
 
 
 def walk(
@@ -69,6 +78,8 @@ def walk(
     while waiting:
         path, rest, depth = waiting[0]
         for key, node in rest:
+            if type(node) in weakref.ProxyTypes:  # what it stands for belongs to another, and may be gone
+                continue
             if isinstance(node, kind):
                 yield (*path, key), node
                 if kind is Tensor:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, first_names
-from lightning_tp_ckpt._base.trees import dotted, walk
+from lightning_tp_ckpt._base.trees import dict_of, dotted, walk
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
 
@@ -54,7 +54,7 @@ def _members(value: object) -> Iterable[tuple[Hashable, object]]:
     if isinstance(value, pl.Trainer | DataLoader | Dataset):
         return ()
     if not isinstance(value, dict | list | tuple | set | deque):
-        return getattr(value, "__dict__", {}).items()
+        return dict_of(value).items()
     members = value.values() if isinstance(value, dict) else value
     if len(members) > _LONG and not isinstance(next(iter(members)), nn.Module):
         return ()

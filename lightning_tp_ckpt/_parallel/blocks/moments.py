@@ -80,7 +80,9 @@ class Moment:
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
         self._attributes = self._note_attributes(modules)
         held = {id(v): v for _, noted in self._attributes for v in noted.values() if type(v) not in _SCALARS}
-        self._attributes += self._note_attributes(v for v in held.values() if not callable(v) and has_state(v))
+        self._attributes += self._note_attributes(
+            v for v in held.values() if has_state(v) and not isinstance(v, nn.Module)
+        )
         inner = (table for module in modules if module is not block for table in _HOOKS(vars(module)))
         tables = [*_GLOBAL_HOOKS, *inner, *(module._modules for module in modules)]
         tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
@@ -99,8 +101,8 @@ class Moment:
         if self._steps < _KEPT_STEPS:
             return
         held = ((vars(module).get(name), note) for module, noted in self._attributes for name, note in noted.items())
-        gone = (note for now, note in held if now is not note and not isinstance(note, Tensor))
-        if self._changed_tables() or any(hasattr(note, "__dict__") for note in gone):
+        gone = (note for now, note in held if now is not note and not issubclass(type(note), Tensor))
+        if self._changed_tables() or any(type(note).__dictoffset__ for note in gone):
             self._has_expired, self._tables, self._attributes, self._notes = True, [], [], {}
 
     def _changed_tables(self) -> list[tuple[Any, Mapping[Any, object]]]:
@@ -119,7 +121,7 @@ class Moment:
             items = self._note_all(value.items() if isinstance(value, dict) else enumerate(value), depth - 1)
             (empty := value.copy()).clear()
             return self._notes.setdefault(id(value), _Container(id(value), empty, items))
-        if not isinstance(value, Tensor) or is_parameter(value):
+        if not issubclass(type(value), Tensor) or is_parameter(value):  # `isinstance` fails on a dead proxy
             return value
         if value.requires_grad:  # the second run needs no graph, and this record would keep that alive
             return value if value.is_leaf else value.detach().requires_grad_()

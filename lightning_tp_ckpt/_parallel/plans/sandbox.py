@@ -4,6 +4,7 @@ import collections
 import contextlib
 import random
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -67,10 +68,10 @@ def state_in(root: object) -> list[object]:
 
 def has_state(node: object) -> bool:
     """Whether it is a module, or another object whose attributes belong to the model, as a config's do."""
-    if isinstance(node, nn.Module):
+    if issubclass(kind := type(node), nn.Module):
         return True
-    is_foreign = isinstance(node, Tensor) or type(node).__module__.startswith(NOT_STATE)
-    return not (is_foreign or callable(node)) and type(node).__name__ != "module" and hasattr(node, "__dict__")
+    is_foreign = issubclass(kind, (Tensor, ModuleType)) or home_of(kind).startswith(NOT_STATE)
+    return not (is_foreign or callable(node)) and bool(kind.__dictoffset__)
 
 
 @contextlib.contextmanager

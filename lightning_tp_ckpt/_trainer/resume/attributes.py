@@ -3,6 +3,7 @@
 import collections
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, get_args
 
@@ -14,12 +15,12 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader, Dataset, Sampler
-from torch.utils.weak import WeakIdRef
 from torchmetrics import Metric
 
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
-from lightning_tp_ckpt._base.trees import attributes_of, walk
+from lightning_tp_ckpt._base.trees import attributes_of, dict_of, walk
 from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, follows_from_epoch, generator_state
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
@@ -41,7 +42,7 @@ _OWNERS = (pl.LightningModule, pl.LightningDataModule, pl.Callback, DataLoader, 
 
 
 def _is_library(owner: object) -> bool:
-    return type(owner).__module__.partition(".")[0] in _LIBRARIES
+    return home_of(type(owner)).partition(".")[0] in _LIBRARIES
 
 
 def _is_open(owner: object) -> bool:
@@ -59,7 +60,7 @@ def members(owner: object) -> Mapping[str, object]:
         return {"requires_grad": owner.requires_grad}
     if isinstance(owner, dict):
         return {k: v for k, v in owner.items() if isinstance(k, str)} if len(owner) <= _FEW else {}
-    attributes, hides = getattr(owner, "__dict__", {}) if _is_open(owner) else {}, _is_library(owner)
+    attributes, hides = dict_of(owner) if _is_open(owner) else {}, _is_library(owner)
     found = {k: v for k, v in attributes.items() if k not in _NOT_THE_USERS and not (hides and k[0] == "_")}
     return {**found, **owner._modules, **owner._parameters} if attributes and isinstance(owner, nn.Module) else found
 
@@ -184,10 +185,9 @@ def mark(value: object) -> object:
     """Makes a small value that changes when `value` does, in place or not. It never waits for a device."""
 
     def by_identity(other: object) -> object:
-        """Starts with a word, since a `WeakIdRef` can be compared only with another. An id may be used again."""
-        if not type(other).__weakrefoffset__:
-            return id(other)
-        return "object", WeakIdRef(other), isinstance(other, Tensor) and version_of(other)
+        """Adds a weak reference where it can, since a new object may get the id of one that was freed."""
+        reference = weakref.ref(other) if type(other).__weakrefoffset__ else None
+        return id(other), reference, isinstance(other, Tensor) and version_of(other)
 
     return _summary(value, by_identity, 0)
 
@@ -212,6 +212,8 @@ def _is_summarised(value: object, depth: int) -> bool:
 
 def _summary(value: Any, of_other: Callable[[object], object], depth: int) -> object:
     """Describes a value cheaply: a long container by its length and its ends, and anything large by `of_other`."""
+    if type(value) in weakref.ProxyTypes:
+        return "a proxy"
     if isinstance(value, (*SCALARS, np.generic, torch.dtype)):
         return repr(value)
     if isinstance(value, list | tuple | dict | collections.deque):

@@ -32,7 +32,7 @@ def is_data(value: object, most: float = MAX_ELEMENTS) -> bool:
     def size(node: Any, depth: int) -> float:
         if type(node) in SCALARS:
             return 1
-        if type(node) is Tensor and node.layout == torch.strided:
+        if type(node) is Tensor and node.layout == torch.strided and not node.is_meta:
             return node.numel()
         if type(node) not in (list, tuple, dict) or len(node) > most or depth > 16:
             return math.inf

@@ -6,6 +6,7 @@ import os
 import re
 import time
 import types
+import weakref
 
 import lightning as L
 import pytest
@@ -291,6 +292,37 @@ def test_a_change_is_named_wherever_the_module_keeps_the_value():
     ((changed, unchanged),) = run(1, lambda _: (warnings(True), warnings(False)))
     names = ("slotted", "middle", "kinds", "transforms", "losses", "function", "classifier.config", "temperature")
     assert sorted(re.findall(r"module\.([\w.]+)", changed)) == sorted([*names, "rule", "outputs"]) and not unchanged
+
+
+class Strict:
+    """A config that raises the wrong kind of error for a name that it lacks."""
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class StrictSlots:
+    __slots__ = ("unset",)
+    __getattr__ = Strict.__getattr__
+
+
+def test_odd_attributes_disturb_neither_the_run_nor_its_save_nor_its_resume():
+    class Odd(Net):
+        def on_train_epoch_start(self):
+            for owner in (self, *self.blocks):
+                odd = {"gone": weakref.proxy(Strict()), "strict": Strict(), "slots": StrictSlots()}
+                odd |= {"meta": torch.ones(2, device="meta"), "sparse": torch.eye(2).to_sparse()}
+                vars(owner).update(odd, listed=list(odd.values()))
+
+    def main(_):
+        strategy = {"tp_plan": PLAN, "activation_checkpointing": True}
+        fit(first := Odd(), strategy, max_steps=2)
+        first.trainer.save_checkpoint("odd.ckpt")
+        fit(resumed := Odd(), strategy, max_steps=4, ckpt_path="odd.ckpt")
+        fit(truth := Net(), strategy, max_steps=4)
+        assert_same(weights(resumed), weights(truth))
+
+    run(2, main)
 
 
 def test_an_edited_file_sets_nothing_that_a_hook_could_not_have():

@@ -14,6 +14,7 @@ import torch
 from isal.isal_zlib import crc32
 from torch import Tensor, nn
 
+from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
 from lightning_tp_ckpt._base.trees import Path, attributes_of, slots_of
 from lightning_tp_ckpt._parallel.passes import Facts
@@ -134,7 +135,7 @@ def describe_arguments(args: Sequence[object], kwargs: Mapping[str, object]) -> 
 
 
 def _is_left_out(kind: type) -> bool:
-    return issubclass(kind, Tensor) or kind.__module__.startswith(PACKAGE)
+    return issubclass(kind, Tensor) or home_of(kind).startswith(PACKAGE)
 
 
 def _reader_for(node: Any, room: int) -> Reader | None:
@@ -148,7 +149,7 @@ def _reader_for(node: Any, room: int) -> Reader | None:
         return _of_function
     if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
         return _of_builtin
-    if kind is types.ModuleType or kind.__module__.startswith(NOT_STATE) or not (kind.__dictoffset__ or slots_of(kind)):
+    if kind is types.ModuleType or home_of(kind).startswith(NOT_STATE) or not (kind.__dictoffset__ or slots_of(kind)):
         return None
     return attributes_of if room > 0 else None
 
@@ -173,7 +174,7 @@ def _of_sequence(node: Any) -> Table:
 
 def _of_function(function: Any) -> Table:
     table: Table = {"__code__": function.__code__}
-    if not function.__globals__.get("__name__", "").startswith(NOT_STATE):
+    if not str(function.__globals__.get("__name__")).startswith(NOT_STATE):
         table |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable has no value yet
