@@ -15,10 +15,11 @@ from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, unless_cache
 from lightning_tp_ckpt._parallel.plans.changes.settings import Numbers
+from lightning_tp_ckpt._parallel.plans.kept import KEPT, LEFT
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
 from lightning_tp_ckpt._parallel.plans.sandbox import state_in
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, is_gate, smaller
-from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KEPT, OUTPUT, Key, Run, Trial
+from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, OUTPUT, Key, Run, Trial
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 
 # By what share of their size outputs and gradients may differ. Both runs make the same matrix products, so they differ
@@ -157,7 +158,7 @@ def _judge(trial: Trial, reference: Run, modes: dict[Block, int], narrowing: Seq
 def _beyond(differences: dict[Key, float], limits: tuple[float, float]) -> list[Key]:
     """Returns the values that differ by more than their limit, outputs first."""
     wrong = [key for key, share in differences.items() if not share <= limits[key[0] in (GRADIENT, INPUT_GRADIENT)]]
-    return sorted(wrong, key=lambda key: (key[0] != OUTPUT, key[0] == KEPT))
+    return sorted(wrong, key=lambda key: (key[0] != OUTPUT, key[0] in (KEPT, LEFT)))
 
 
 def compare_inputs(call: ModuleCall, mesh: DeviceMesh) -> Finding:

@@ -8,7 +8,8 @@ from lightning_tp_ckpt._parallel.adapters import base_of
 from lightning_tp_ckpt._parallel.choices import GATHERED_COLUMNS, ROWS, SPLIT_ROWS, SUMMED
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.check import Finding, Outcome
-from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, KEPT
+from lightning_tp_ckpt._parallel.plans.kept import KEPT, LEFT
+from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT
 from lightning_tp_ckpt._parallel.styles.layers import features, is_linear
 
 _WHOLE = f"{GATHERED_COLUMNS!r} and {SPLIT_ROWS!r}"
@@ -38,8 +39,10 @@ def symptom(block: Block, found: Finding) -> str:
         return "it returns only this rank's part of a tensor"
     if found.detail:
         return f"it runs on whole activations, and fails on this rank's part of them ({found.detail.splitlines()[0]})"
-    if all(what == KEPT for what, _ in found.wrong):
-        return f"what it keeps in {_start(block, found)}{found.wrong[0][1]} differs from one device's"
+    if all(what in (KEPT, LEFT) for what, _ in found.wrong):
+        name = min((str(name) for _, name in found.wrong), key=lambda name: " " in name)
+        place = name if " " in name else _start(block, found) + name
+        return f"what it keeps in {place} differs from one device's"
     if found.wrong[0][0] not in (GRADIENT, INPUT_GRADIENT):
         return "its output differs from one device's"
     start = _start(block, found)

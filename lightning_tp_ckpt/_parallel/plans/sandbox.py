@@ -4,7 +4,7 @@ import collections
 import contextlib
 import random
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from types import ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.weak import TensorWeakRef
 
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.generators import set_aside
@@ -37,7 +38,7 @@ _NEEDED_HOOKS += (f"{PACKAGE}_parallel.styles.", f"{PACKAGE}_parallel.auto.")
 # Objects from these belong to the run and not to the model, and other threads may be changing them.
 NOT_STATE = ("torch.", "lightning.", "lightning_fabric.", "logging", "threading", "queue", "multiprocessing", PACKAGE)
 _CONTAINERS = (dict, list, set, collections.deque)
-_MOST_ITEMS, _DEPTH = 1000, 4
+_MOST_ITEMS, DEPTH = 1000, 4
 
 
 class Stopped(Exception):
@@ -53,17 +54,20 @@ class Unrepeatable(Stopped):
 
 def state_in(root: object) -> list[object]:
     """Lists the objects that a module or its arguments hold, and that its `forward` may therefore change."""
+    return list({id(node): node for _, node in walk(root, object, state_of, max_depth=DEPTH)}.values())
 
-    def members(node: Any) -> Iterable[tuple[Hashable, object]]:
-        if isinstance(node, nn.Module) and is_scripted(node):
-            return named_tensors(node).items()
-        if isinstance(node, nn.Module):
-            return [(name, value) for name, value in vars(node).items() if "_hooks" not in name]
-        if isinstance(node, (*_CONTAINERS, tuple)):
-            return children(node) if len(node) <= _MOST_ITEMS else ()
-        return vars(node).items() if has_state(node) else ()
 
-    return list({id(node): node for _, node in walk(root, object, members, max_depth=_DEPTH)}.values())
+def state_of(node: Any) -> Iterable[tuple[Hashable, object]]:
+    """Lists those that one object holds itself. A bound method, such as a collector's `add`, holds its object."""
+    if isinstance(node, nn.Module) and is_scripted(node):
+        return named_tensors(node).items()
+    if isinstance(node, nn.Module):
+        return [(name, value) for name, value in vars(node).items() if "_hooks" not in name]
+    if isinstance(node, (*_CONTAINERS, tuple)):
+        return children(node) if len(node) <= _MOST_ITEMS else ()
+    if isinstance(node, MethodType | BuiltinMethodType) and not isinstance(node.__self__, nn.Module | Tensor):
+        return [("__self__", node.__self__)]
+    return vars(node).items() if has_state(node) else ()
 
 
 def has_state(node: object) -> bool:
@@ -157,6 +161,7 @@ class Guard(TorchDispatchMode):
         super().__init__()
         self._mesh, self._stack, self._kept = mesh, stack, set(map(_memory, kept))
         self._is_together = True
+        self._numbers: list[TensorWeakRef] = []
         self.forbids_backward = self.flag = False
 
     def __torch_dispatch__(
@@ -179,7 +184,14 @@ class Guard(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if schema.is_mutable or is_random or "_norm" in name or "attn" in name or "attention" in name:
             args, kwargs = self._prepared(schema, name, list(args), dict(kwargs))
-        return self._draw(func, name, args, kwargs) if is_random else func(*args, **kwargs)
+        result = self._draw(func, name, args, kwargs) if is_random else func(*args, **kwargs)
+        if type(result) is Tensor and result.numel() == 1:
+            self._numbers.append(TensorWeakRef(result))
+        return result
+
+    def losses(self) -> list[Tensor]:
+        """Returns the single numbers with a gradient that were computed here and are still held, wherever that is."""
+        return [number for held in self._numbers if (number := held()) is not None and number.requires_grad]
 
     def _prepared(self, schema: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         for number, argument in enumerate(schema.arguments):

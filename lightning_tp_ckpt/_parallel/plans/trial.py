@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
 from lightning_tp_ckpt._base.errors import explain
-from lightning_tp_ckpt._base.memory import version_of
-from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_modules, unwrapped
+from lightning_tp_ckpt._base.names import prefixed_modules, unwrapped
 from lightning_tp_ckpt._parallel.choices import ROWS
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall
 from lightning_tp_ckpt._parallel.plans.changes.settings import Attribute, HiddenNumber
+from lightning_tp_ckpt._parallel.plans.kept import KEPT, LEFT, KeptValues
 from lightning_tp_ckpt._parallel.plans.outputs import Join, narrowed
 from lightning_tp_ckpt._parallel.plans.sandbox import Stopped, Unrepeatable, sandbox
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, noise
@@ -30,8 +30,8 @@ from lightning_tp_ckpt._parallel.sequence.shard import as_shard, rows_of, whole
 from lightning_tp_ckpt._parallel.styles import collectives
 from lightning_tp_ckpt._sharding import layout
 
-OUTPUT, LAYER, KEPT, INPUT_GRADIENT, GRADIENT = "output", "layer", "kept", "input gradient", "gradient"
-Key = tuple[str, int | str]  # one of those, and a number or a name
+OUTPUT, LAYER, INPUT_GRADIENT, GRADIENT = "output", "layer", "input gradient", "gradient"
+Key = tuple[str, int | str]  # one of those, `KEPT` or `LEFT`, and a number or a name
 
 _SKETCH = 4096  # a gradient with more elements is kept as its product with a vector
 _LIMIT = 1e4  # masks hold the least number there is
@@ -88,21 +88,22 @@ class Trial:
                     vars(module).update({name: HiddenNumber() for owner, name in self.hidden if owner == path})
                 arguments, leaves = self.values.inputs(self.call.arguments, with_gradients=self.trained is not None)
                 weights = self.values.put_weights(self.call.module, self.trained)
-                logged, attributes = self._listen(run), KeptValues(self.call.module, self.blocks)
+                logged, trains = self._listen(run), self.trained is not None
+                kept = KeptValues(self.call.module, arguments, self.blocks, trains)
                 precise = torch.autocast(self.mesh.device_type, enabled=False) if self.values.is_precise else None
-                with guard, precise or contextlib.nullcontext(), torch.set_grad_enabled(self.trained is not None):
+                with guard, precise or contextlib.nullcontext(), torch.set_grad_enabled(trains):
                     args, kwargs = self._cut(arguments, narrowing) if modes else arguments
                     guard.forbids_backward = self.call.method is not None
                     method = self.call.method or type(self.call.module)._call_impl
-                    outputs = list(map(_plain, tensors_of([method(self.call.module, *args, **kwargs), logged])))
+                    result = method(self.call.module, *args, **kwargs)
+                    outputs = list(map(_plain, tensors_of([result, logged])))
                     guard.forbids_backward = False
-                    run.values |= {(KEPT, name): _sketch(_plain(t.detach())) for name, t in attributes.written()}
+                    run.values |= {key: _sketch(_plain(t.detach())) for key, t in kept.written(result, guard.losses())}
                     self._finish(run, outputs, reference, leaves, weights)
             except Exception as caught:
                 error = caught
-            nans = [
-                value.isnan().any().to(self.mesh.device_type) for key, value in run.values.items() if key[0] != KEPT
-            ]
+            computed = (value for key, value in run.values.items() if key[0] not in (KEPT, LEFT))
+            nans = [value.isnan().any().to(self.mesh.device_type) for value in computed]
             if not guard.finish(has_failed=error is not None, flag=bool(nans and torch.stack(nans).any())):
                 self._note_failure(run, error)
             run.has_nan, error = guard.flag, None
@@ -264,33 +265,3 @@ def _clamped(tensor: Tensor) -> Tensor:
 
 def _rms(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor.float()) / max(tensor.numel(), 1) ** 0.5
-
-
-class KeptValues:
-    """Notes the attributes and buffers of the blocks in `root`, before a call in a sandbox."""
-
-    def __init__(self, root: nn.Module, blocks: Sequence[Block]) -> None:
-        cut = [block for block in blocks if len(block.members) > 1]
-        self._is_proposed = {module: block.is_proposed for block in cut for module in modules_in(block.module)}
-        self._modules = [(prefix, module) for prefix, module in prefixed_modules(root) if module in self._is_proposed]
-        self._before = {name: (value, _version(value)) for name, value, _ in self._values()}
-
-    def written(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields what the call has left. The author of a plan may mean to keep shards, so there only losses count."""
-        for name, value, module in self._values():
-            old, version = self._before.get(name, (None, None))
-            if _version(value) != version or value is not old:
-                tensor = torch.as_tensor(value)
-                if self._is_proposed[module] or (tensor.requires_grad and not tensor.ndim):
-                    yield name, tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
-
-    def _values(self) -> Iterator[tuple[str, Any, nn.Module]]:
-        for prefix, module in self._modules:
-            own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
-            for name, value in (*own.items(), *module._buffers.items()):
-                for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
-                    yield unwrapped(prefix + name) + f"[{number}]" * bool(number), item, module
-
-
-def _version(value: Tensor | float) -> int:
-    return version_of(value) if isinstance(value, Tensor) else 0

@@ -1,0 +1,89 @@
+"""Finds what a block's call leaves besides its plain outputs, such as an auxiliary loss. That must be whole too."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_tp_ckpt._base.containers import tensors_of
+from lightning_tp_ckpt._base.memory import version_of
+from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_modules, unwrapped
+from lightning_tp_ckpt._base.trees import children, dotted, walk
+from lightning_tp_ckpt._parallel.plans.block import Block
+from lightning_tp_ckpt._parallel.plans.calls import is_cache
+from lightning_tp_ckpt._parallel.plans.sandbox import DEPTH, state_of
+
+# A kept value must be the same whether or not the block is cut. One that is left in another object need only be so if
+# its shape is. Else it is taken for this rank's part of a cache, which a call with gradients has no use for.
+KEPT, LEFT = "kept", "left"
+
+_Found = tuple[str, str, Any, bool]  # one of those, a name, the value, and whether "auto" has proposed its block
+
+
+class KeptValues:
+    """Notes what the blocks in `root` and its arguments hold, before a call in a sandbox."""
+
+    def __init__(self, root: nn.Module, arguments: object, blocks: Sequence[Block], trains: bool) -> None:
+        cut = [block for block in blocks if len(block.members) > 1]
+        self._is_proposed = {module: block.is_proposed for block in cut for module in modules_in(block.module)}
+        self._root, self._arguments, self._trains = root, arguments, trains
+        self._modules = [(prefix, module) for prefix, module in prefixed_modules(root) if module in self._is_proposed]
+        self._before = {(how, name): (value, _version(value)) for how, name, value, _ in self._held()}
+
+    def written(self, result: object, losses: Sequence[Tensor]) -> Iterator[tuple[tuple[str, str], Tensor]]:
+        """Yields what the call has left. The author of a plan may mean to keep shards, so there only losses count.
+
+        Args:
+            losses: All that the call has computed and that are still held, as by a global.
+        """
+        found = list(self._held())
+        if self._root in self._is_proposed:
+            found += self._returned(result)
+            known = set(map(id, (*tensors_of(result), *(value for _, _, value, _ in found))))
+            for number, loss in enumerate(loss for loss in losses if id(loss) not in known):
+                found.append((LEFT, f"a place outside it (loss {number})", loss, False))
+        for how, name, value, is_proposed in found:
+            old, version = self._before.get((how, name), (None, None))
+            if _version(value) != version or value is not old:
+                tensor = torch.as_tensor(value)
+                if is_proposed or (tensor.requires_grad and tensor.numel() == 1):
+                    yield (how, name), tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
+
+    def _held(self) -> Iterator[_Found]:
+        for prefix, module in self._modules:
+            own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
+            for name, value in (*own.items(), *module._buffers.items()):
+                for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
+                    path = unwrapped(prefix + name) + f"[{number}]" * bool(number)
+                    yield KEPT, path, item, self._is_proposed[module]
+        if self._root in self._is_proposed:
+            roots = {"its arguments": self._arguments, "its own": self._root}
+            for place, tensor in walk(roots, Tensor, _unless_cache, max_depth=DEPTH):
+                if _is_dense(tensor):
+                    name = dotted(place) if self._trains else f"{dotted(place)} {list(tensor.shape)}"
+                    yield KEPT if self._trains else LEFT, name, tensor, self._is_proposed[self._root]
+
+    def _returned(self, result: object) -> Iterator[_Found]:
+        """Yields the numbers in a result, and the tensors in objects that cannot be rebuilt with whole ones."""
+        known = set(map(id, (*tensors_of(result), *(value for value, _ in self._before.values()))))
+        given = {id(node) for _, node in walk([self._arguments], object, state_of, max_depth=DEPTH)}
+
+        def members(node: object) -> Iterable[tuple[Hashable, object]]:
+            return () if id(node) in given or isinstance(node, nn.Module | Tensor) or is_cache(node) else children(node)
+
+        for place, value in walk({"its result": result}, object, members, max_depth=DEPTH):
+            if type(value) is float or (_is_dense(value) and id(value) not in known):
+                yield KEPT, dotted(place), value, self._is_proposed[self._root]
+
+
+def _unless_cache(node: object) -> Iterable[tuple[Hashable, object]]:
+    return () if is_cache(node) else state_of(node)
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+
+
+def _version(value: Tensor | float) -> int:
+    return version_of(value) if isinstance(value, Tensor) else 0
