@@ -3,14 +3,17 @@
 Code may call any part of a model, so no module marks the start of a pass. Instead the blocks are numbered as they are
 first called, and a pass begins wherever a block is new, or does not come after the one before it.
 
-That meeting also tells them whether one has changed something by which all must act, such as a block's hooks.
+That meeting also tells them whether one has changed something by which all must act, such as a block's hooks. It looks
+at the next few dozen blocks only, and the ranks meet again after those. So it stays cheap where many passes seem to
+begin: at the first calls, and among experts that were first called in another order.
 """
 
 import abc
 import itertools
+import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,24 +27,30 @@ from lightning_tp_ckpt._parallel.whole.meeting import meet_routinely, texts_of_a
 Facts = dict[Any, str]
 """Each under a key of this rank's, and in words that are the same on all ranks."""
 
-_numbers = itertools.count()
+_WINDOW = 64
 
 # By the name of the group:
-_latest: dict[str, int] = {}  # the number of the block that was called last
+_numbers: "defaultdict[str, Iterator[int]]" = defaultdict(itertools.count)
+_turns: "defaultdict[str, weakref.WeakValueDictionary[int, Turn]]" = defaultdict(weakref.WeakValueDictionary)
+_open: dict[str, range] = {}  # the numbers of the blocks that may be called without a meeting
 _compared: "defaultdict[str, weakref.WeakSet[Compared]]" = defaultdict(weakref.WeakSet)
 _lone_changes = Counter[str]()  # how many passes began after changes that only some ranks had made
 
 
-def begin_pass(group: str, arguments: object, checksum: int = 0, *, training: bool = True) -> bool:
+def begin_pass(
+    group: str, arguments: object, checksum: int = 0, *, training: bool = True, only: "set[Compared] | None" = None
+) -> bool:
     """Meets the group's other ranks, and tells whether all have the same checksum.
 
     Args:
         arguments: Those of the call that begins it, or `None` if each rank may be given a part of its own.
+        only: What to look at for changes, in the place of all.
 
     Raises:
         ValueError: if the ranks' activations would have different sizes, on which a backend crashes or hangs.
     """
-    changes = _checksum(change for each in list(_compared[group]) if (change := each.latest_change()))
+    compared = set(_compared[group]) if only is None else only
+    changes = _checksum(change for each in compared if (change := each.latest_change()))
     what = f"a call of a sharded model with{'out' * (not torch.is_grad_enabled())} gradients"
     what += " in eval mode" * (not training)
     given = _describe_input(arguments)
@@ -52,7 +61,7 @@ def begin_pass(group: str, arguments: object, checksum: int = 0, *, training: bo
             f"The tensor-parallel ranks give a sharded model different inputs: {'; '.join(everyone)}. "
             "They must all call it with the same batch, and in the same precision."
         )
-    _latest[group] = -1
+    _open[group] = range(sys.maxsize)
     return agree
 
 
@@ -68,12 +77,28 @@ def is_in_forward_pass(args: Sequence[object]) -> bool:
     return is_real and torch._C._current_graph_task_id() < 0
 
 
-def enter_block(number: int | None, group: str, arguments: object, *, training: bool) -> int:
-    """Notes a call of a block, whose `number` is `None` the first time. Returns its number."""
-    if number is None or number <= _latest.get(group, number):
-        begin_pass(group, arguments, training=training)
-    _latest[group] = number = next(_numbers) if number is None else number
-    return number
+class Turn:
+    """One block's place in the order of calls. A copy of the block gets another."""
+
+    def __init__(self) -> None:
+        self._number: int | None = None
+        self.compared: Sequence[Compared] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Turn, ()
+
+    def enter(self, group: str, arguments: object, compared: Sequence["Compared"], *, training: bool) -> None:
+        """Notes a call of the block, which is about to refresh `compared`."""
+        self.compared = compared
+        if self._number is None or self._number not in _open[group]:
+            ahead = range(0) if self._number is None else range(self._number, self._number + _WINDOW)
+            turns = (self, *filter(None, map(_turns[group].get, ahead)))
+            begin_pass(group, arguments, training=training, only={each for turn in turns for each in turn.compared})
+            _open[group] = ahead
+        if self._number is None:
+            self._number = next(_numbers[group])
+            _turns[group][self._number] = self
+        _open[group] = range(self._number + 1, _open[group].stop)
 
 
 class Compared(abc.ABC):

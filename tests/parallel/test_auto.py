@@ -2,6 +2,7 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -107,6 +108,47 @@ def test_what_a_block_keeps_counts_and_so_do_its_functions():
         return failure(call, apply_tp_plan(cases[0](), world_mesh(), plan), kind=ValueError)
 
     assert "what it keeps in 0.kept differs" in run(2, main)[0]
+
+
+OUTSIDE = {}
+WAYS_OUT = {  # how a block hands out a value, given a dict; and how its caller gets that from what this returns
+    "dict": (lambda block, given, value: given.update(value=value), lambda block, given, _: given["value"]),
+    "callback": (lambda block, given, value: given["add"](value), lambda block, given, _: given["add"].__self__.pop()),
+    "member": (lambda block, given, value: block.log.rows.append(value), lambda block, *_: block.log.rows.pop()),
+    "object": (lambda block, given, value: SimpleNamespace(value=value), lambda block, given, more: more.value),
+    "distribution": (lambda block, given, value: torch.distributions.Normal(value, 1), lambda *found: found[-1].loc),
+    "global": (lambda block, given, value: OUTSIDE.update(value=value), lambda *_: OUTSIDE["value"]),
+    "closure": (lambda block, given, value: lambda: value, lambda block, given, more: more()),
+}
+
+
+class HandingOut(Between):
+    def __init__(self, function, way):
+        super().__init__(function)
+        self.way, self.log = way, SimpleNamespace(rows=[])
+
+    def forward(self, x, given=None):
+        hidden = self.up(x)
+        return x + self.down(hidden), WAYS_OUT[self.way][0](self, given or {"add": id}, self.function(hidden))
+
+
+def test_what_a_block_hands_out_is_whole_whichever_way_it_goes():
+    def call(model):
+        output, more = model[0](torch.randn(3, 5, 8), given := {"add": [].append})
+        return output + WAYS_OUT[model[0].way][1](model[0], given, more).square().mean()
+
+    def stack(function, way):
+        return lambda: nn.ModuleList([HandingOut(function, way)])
+
+    def main(_):
+        for way in WAYS_OUT:
+            assert trains_alike(stack(lambda hidden: hidden.abs().mean(), way), call)[2], way
+            assert not trains_alike(stack(lambda hidden: hidden.new_ones(()), way), call)[2], way
+            assert way in ("global", "closure") or trains_alike(stack(torch.tanh, way), call)[2], way
+        model = apply_tp_plan(stack(torch.mean, "global")(), world_mesh(), {"*.up": "colwise", "*.down": "rowwise"})
+        return failure(call, model, kind=ValueError)
+
+    assert "what it keeps in a place outside it" in run(2, main)[0]
 
 
 def test_a_metric_is_no_layer_although_it_compares_equal_to_all():

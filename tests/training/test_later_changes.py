@@ -26,6 +26,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_tp_ckpt import apply_tp_plan
+from lightning_tp_ckpt._parallel.plans.changes.contents import BlockContents
 from lightning_tp_ckpt._parallel.plans.kinds import blocks_of, watchers_in
 
 RECOMPUTE = {"activation_checkpointing": True, "sequence_parallel": True}
@@ -481,6 +482,22 @@ def test_a_branch_that_fades_in_gathers_before_it_matters(place):
     found, truth = run(2, main), alone(main)
     assert_same(found, [truth] * 2, 1e-5 if is_buffer else 3e-3)
     assert_same(found[0][-5:], truth[-5:], 1e-5)
+
+
+def test_among_many_blocks_each_is_looked_at_a_few_times_and_one_ranks_hook_is_still_seen():
+    def main(rank):
+        torch.manual_seed(0)
+        truth, x, widths = nn.Sequential(*(Mlp() for _ in range(150))).double(), torch.randn(2, WIDTH).double(), []
+        model = apply_tp_plan(copy.deepcopy(truth), world_mesh(), "auto").eval()
+        look = BlockContents.latest_change
+        with torch.no_grad(), mock.patch.object(BlockContents, "latest_change", autospec=True, side_effect=look) as spy:
+            model(x)
+            if rank == 0:
+                model[140].act.register_forward_hook(lambda _, args, output: widths.append(output.shape[-1]))
+            torch.testing.assert_close(model(x), truth(x))
+        return spy.call_count, widths
+
+    assert run(2, main) == [(300, [8]), (300, [])]
 
 
 def test_work_that_varies_on_one_rank_causes_few_checks_and_no_error():

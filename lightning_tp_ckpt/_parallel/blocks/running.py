@@ -19,7 +19,7 @@ from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
-from lightning_tp_ckpt._parallel.passes import Compared, Facts, enter_block, is_in_forward_pass
+from lightning_tp_ckpt._parallel.passes import Compared, Facts, Turn, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans.calls import is_cache
 from lightning_tp_ckpt._parallel.plans.changes.contents import Inventory, library_records_heads
 from lightning_tp_ckpt._parallel.plans.kinds import watchers_in
@@ -81,7 +81,7 @@ class _Runner:
         self._compiled: tuple[object, Callable[..., Any]] | None = None  # a `forward`, and what runs it
         self._draws_on_shards: dict[tuple[bool, ...], bool] = {}  # by which of the block's rates are zero
         self._traced: _Traced | None = None
-        self._number: int | None = None
+        self._turn = Turn()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": None}
@@ -102,11 +102,13 @@ class _Runner:
         watchers = watchers_in(block)
         if watchers and is_in_forward_pass(args) and not is_below_compiler():
             kind, given = watchers[0].kind, if_whole((args, kwargs), watchers)
-            self._number = enter_block(self._number, kind.group[0], given, training=block.training)
-            for watcher in (watcher for watcher in watchers if watcher.block.module is not block):
-                watcher.follow_changes()
             if self._arguments is not None:
                 self._traced = self._traced or _Traced(self._path, block)
+            compared = [each for each in (self._traced, *(w.contents for w in watchers)) if each is not None]
+            self._turn.enter(kind.group[0], given, compared, training=block.training)
+            for watcher in (watcher for watcher in watchers if watcher.block.module is not block):
+                watcher.follow_changes()
+            if self._traced is not None:
                 self._traced.refresh(kind.group[0], kind.mesh)
         return watchers
 

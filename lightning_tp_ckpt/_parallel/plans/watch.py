@@ -20,7 +20,7 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.hooks import run_first
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._parallel.choices import COLUMNS, MatchedPlan
-from lightning_tp_ckpt._parallel.passes import Compared, enter_block, is_in_forward_pass
+from lightning_tp_ckpt._parallel.passes import Compared, Turn, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans import outputs, tracing
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, called_modules, frames, owner_of_frame, pipeline_steps
@@ -60,7 +60,7 @@ class Watcher:
         self._unchecked: tuple[Form, Finding] | None = None
         block.module.register_forward_pre_hook(self._before, with_kwargs=True)
         self._is_running = self._is_alone = self._has_outside_calls = False
-        self._number: int | None = None
+        self._turn = Turn()
         self._given: tuple[str, ...] | None = None  # its first arguments, if they set it apart from its kind
         columns = [member for member, style in block.styles.items() if style in (*COLUMNS, "ColwiseParallel")]
         for layer in columns:
@@ -92,7 +92,7 @@ class Watcher:
             )
         if is_in_forward_pass(args):
             given = if_whole((args, kwargs), [self])
-            self._number = enter_block(self._number, self.kind.group[0], given, training=self.block.module.training)
+            self._turn.enter(self.kind.group[0], given, (self.contents, self.work), training=self.block.module.training)
             self.follow_changes((args, kwargs))
             if self.kind.checks and len(self.block.members) > 1:
                 self._count_work(args, kwargs)
