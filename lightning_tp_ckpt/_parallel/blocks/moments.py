@@ -80,9 +80,7 @@ class Moment:
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
         self._attributes = self._note_attributes(modules)
         held = {id(v): v for _, noted in self._attributes for v in noted.values() if type(v) not in _SCALARS}
-        self._attributes += self._note_attributes(
-            v for v in held.values() if has_state(v) and not isinstance(v, nn.Module)
-        )
+        self._attributes += self._note_attributes(v for v in held.values() if not callable(v) and has_state(v))
         inner = (table for module in modules if module is not block for table in _HOOKS(vars(module)))
         tables = [*_GLOBAL_HOOKS, *inner, *(module._modules for module in modules)]
         tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
