@@ -111,6 +111,13 @@ class Contents:
     def __init__(self, containers: Iterable[Any] = ()) -> None:
         self._saved = [(container, _flat(container)) for container in containers]
 
+    def now(self) -> "Contents":
+        """Notes the same containers again."""
+        return Contents(container for container, _ in self._saved)
+
+    def has_changed(self) -> bool:
+        return not all(_holds(container, old) for container, old in self._saved)
+
     def put_back(self) -> None:
         """Refills those that have changed."""
         for container, old in self._saved:
@@ -119,13 +126,17 @@ class Contents:
 
 def refill(container: Any, flat: list[Any]) -> None:
     """Gives a container these members, unless it has just them. For a dict they are keys and values in turn."""
-    if list(map(id, _flat(container))) != list(map(id, flat)):
+    if not _holds(container, flat):
         container.clear()
         if isinstance(container, dict):
             for key, value in zip(flat[::2], flat[1::2], strict=True):
                 container[key] = value
         else:
             container.update(flat) if isinstance(container, set) else container.extend(flat)
+
+
+def _holds(container: Any, flat: list[Any]) -> bool:
+    return list(map(id, _flat(container))) == list(map(id, flat))
 
 
 def _flat(container: Any) -> list[Any]:

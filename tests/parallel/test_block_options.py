@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import random
 import types
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.fabric.utilities import AttributeDict
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Block, Net, assert_same, fit, saved, tokens, weights
 from support.models.tiny import tiny_model
@@ -147,6 +149,34 @@ def test_recomputation_finds_an_object_that_the_blocks_share_as_the_first_run_di
     def main(_=None):
         fit(model := Sharing(), TP | RECOMPUTE, max_steps=3)
         return weights(model), model.context.calls
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+def test_recomputation_finds_what_lies_deep_inside_a_block_as_the_first_run_did():
+    class Deep(Block):
+        def __init__(self):
+            super().__init__()
+            self.hparams, self.scaled = AttributeDict(scale=1.0), functools.partial(torch.mul, other=1.0)
+            self.config = types.SimpleNamespace(parts=[types.SimpleNamespace(scale=1.0, calls=0)])
+
+        def forward(self, x):
+            self.config.parts[0].calls += 1
+            return super().forward(self.scaled(x) * self.hparams.scale * self.config.parts[0].scale)
+
+    class Scaling(Net):
+        def training_step(self, batch, _):
+            losses = []
+            for scale in (0.5, 1.5):
+                for block in self.blocks:
+                    block.hparams.scale = block.scaled.keywords["other"] = block.config.parts[0].scale = scale
+                losses.append(self.loss(batch))
+            return sum(losses)
+
+    def main(_=None):
+        (model := Scaling()).blocks = nn.ModuleList([Deep(), Deep()])
+        fit(model, TP | RECOMPUTE, max_steps=2)
+        return weights(model), model.blocks[0].config.parts[0].calls
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
 

@@ -18,10 +18,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_tp_ckpt._base.memory import is_parameter, version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
-from lightning_tp_ckpt._base.trees import Contents, refill
+from lightning_tp_ckpt._base.trees import Contents, refill, walk
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
-from lightning_tp_ckpt._parallel.plans.sandbox import has_state
+from lightning_tp_ckpt._parallel.plans.sandbox import has_state, state_of, tables_of
 
 _COPIED_ELEMENTS = 2**16  # a larger tensor is mostly a constant table
 _COPIED_ITEMS = 1000  # a longer list is mostly a log
@@ -70,8 +70,8 @@ class Moment:
     """What a block may read besides its arguments and torch's generators: its modules' state, and the process's.
 
     A module's state is its attributes, buffers, parameters, submodules and forward hooks, with the contents of plain
-    containers, and the attributes of the objects that it holds, such as a config. What lies deeper is seen as it is
-    by then.
+    containers, and the attributes of the objects that it holds, such as a config. Of public objects that lie deeper,
+    the members are noted, but not the values of tensors.
     """
 
     def __init__(self, block: nn.Module) -> None:
@@ -80,7 +80,12 @@ class Moment:
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
         self._attributes = self._note_attributes(modules)
         held = {id(v): v for _, noted in self._attributes for v in noted.values() if type(v) not in _SCALARS}
-        self._attributes += self._note_attributes(v for v in held.values() if not callable(v) and has_state(v))
+        held = {key: v for key, v in held.items() if not callable(v) and has_state(v) and not isinstance(v, dict)}
+        self._attributes += self._note_attributes(held.values())
+        own = [v for m in modules for v in _attributes_of(m).values() if type(v) not in _SCALARS]
+        deeper = (node for _, node in walk(own, object, _public_members, max_depth=_NESTING) if id(node) not in held)
+        tables = tables_of([node for node in deeper if not isinstance(node, nn.Module)])
+        self._deeper = Contents(t for t in tables if id(t) not in self._notes and len(t) <= _COPIED_ITEMS)
         inner = (table for module in modules if module is not block for table in _HOOKS(vars(module)))
         tables = [*_GLOBAL_HOOKS, *inner, *(module._modules for module in modules)]
         tables += [m._parameters for m in modules if not is_under_fsdp(m)]  # FSDP2 fills that table for each run
@@ -100,8 +105,9 @@ class Moment:
             return
         held = ((vars(module).get(name), note) for module, noted in self._attributes for name, note in noted.items())
         gone = (note for now, note in held if now is not note and not issubclass(type(note), Tensor))
-        if self._changed_tables() or any(type(note).__dictoffset__ for note in gone):
+        if self._changed_tables() or self._deeper.has_changed() or any(type(note).__dictoffset__ for note in gone):
             self._has_expired, self._tables, self._attributes, self._notes = True, [], [], {}
+            self._deeper = Contents()
 
     def _changed_tables(self) -> list[tuple[Any, Mapping[Any, object]]]:
         return [(table, old) for table, old in self._tables if (table or old) and not _is_same(table, old)]
@@ -131,7 +137,7 @@ class Moment:
         """Shows the body that state, and undoes what it does to it: BatchNorm must count a batch once."""
         if self._has_expired:
             raise RuntimeError(
-                f"a block cannot be recomputed: its hooks or modules have changed, and {_KEPT_STEPS} optimizer steps "
+                f"a block cannot be recomputed: its hooks or objects have changed, and {_KEPT_STEPS} optimizer steps "
                 "have passed, since its forward pass. Run the backward pass sooner, or do not recompute."
             )
         present = [(module, noted, _attributes_of(module)) for module, noted in self._attributes]
@@ -151,6 +157,8 @@ class Moment:
             undo.callback(Contents([*containers.values(), *(table for table, _ in changed)]).put_back)
             undo.callback(_Process.now().restore)
             self._process.restore()
+            undo.callback(self._deeper.now().put_back)
+            self._deeper.put_back()
             for table, old in changed:
                 refill(table, [*itertools.chain(*old.items())])
             for module, noted, now in present:
@@ -192,6 +200,12 @@ class _Container(NamedTuple):
         items = {key: show(note) for key, note in self.items.items()}
         refill(target, [*itertools.chain(*items.items())] if isinstance(target, dict) else [*items.values()])
         return target
+
+
+def _public_members(node: object) -> list[tuple[Any, object]]:
+    """Leaves out private ones, among which a library's object may have what its threads are working on."""
+    members = () if isinstance(node, nn.Module) else state_of(node)
+    return [(key, v) for key, v in members if type(v) not in _SCALARS and not (type(key) is str and key[:1] == "_")]
 
 
 def _attributes_of(module: object) -> dict[str, Any]:

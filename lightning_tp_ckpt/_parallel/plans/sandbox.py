@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import random
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from types import BuiltinMethodType, MethodType, ModuleType
@@ -66,8 +67,15 @@ def state_of(node: Any) -> Iterable[tuple[Hashable, object]]:
     if isinstance(node, (*_CONTAINERS, tuple)):
         return children(node) if len(node) <= _MOST_ITEMS else ()
     if isinstance(node, MethodType | BuiltinMethodType) and not isinstance(node.__self__, nn.Module | Tensor):
-        return [("__self__", node.__self__)]
+        return [("self", node.__self__)]
+    if isinstance(node, functools.partial):
+        return [("args", node.args), ("keywords", node.keywords)]
     return vars(node).items() if has_state(node) else ()
+
+
+def tables_of(state: Sequence[object]) -> list[Any]:
+    """Returns the containers among these, and the objects' tables of attributes."""
+    return [node for node in state if isinstance(node, _CONTAINERS)] + [vars(n) for n in state if has_state(n)]
 
 
 def has_state(node: object) -> bool:
@@ -109,8 +117,7 @@ def _keep_tables(state: list[Any], arguments: set[int], stack: contextlib.ExitSt
 
     The `arguments` stay as they are, since whether they need a gradient decides what is compared.
     """
-    tables: list[Any] = [node for node in state if isinstance(node, _CONTAINERS)]
-    tables += [vars(node) for node in state if has_state(node)]
+    tables = tables_of(state)
     stack.callback(Contents(tables).put_back)
     grads = [(node, node.grad) for node in state if isinstance(node, nn.Parameter)]
     stack.callback(_put_back_gradients, grads)
