@@ -12,6 +12,7 @@ MECHANISMS = {
     "qwen3_vl_moe": "head norms, and a tower whose tokens have no batch",
     "apertus": "an activation with parameters",
     "gemma3n_text": "a mean over all features",
+    "gemma4_text": "keys and values that one layer leaves for others",
     "cohere": "norms with a row for each head",
     "bert": "a tied bias",
     "t5": "a position bias for each head",

@@ -1,5 +1,6 @@
 """Finds what a block's call leaves besides its plain outputs, such as an auxiliary loss. That must be whole too."""
 
+import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import is_cache
 from lightning_tp_ckpt._parallel.plans.sandbox import DEPTH, state_of
 
-# A kept value must be the same whether or not the block is cut. One that is left in another object need only be so if
-# its shape is. Else it is taken for this rank's part of a cache, which a call with gradients has no use for.
+# A kept value must be the same whether or not the block is cut. One that is only left may be this rank's part of a
+# cache, and need be the same only if its shape is. In a call with gradients, nothing is a cache unless it is named so.
 KEPT, LEFT = "kept", "left"
 
+_KEYS_AND_VALUES = re.compile("cache|kv|key_value")
 _Found = tuple[str, str, Any, bool]  # one of those, a name, the value, and whether "auto" has proposed its block
 
 
@@ -61,8 +63,11 @@ class KeptValues:
             roots = {"its arguments": self._arguments, "its own": self._root}
             for place, tensor in walk(roots, Tensor, _unless_cache, max_depth=DEPTH):
                 if _is_dense(tensor):
-                    name = dotted(place) if self._trains else f"{dotted(place)} {list(tensor.shape)}"
-                    yield KEPT if self._trains else LEFT, name, tensor, self._is_proposed[self._root]
+                    name, is_proposed = dotted(place), self._is_proposed[self._root]
+                    if self._trains and not _KEYS_AND_VALUES.search(name):
+                        yield KEPT, name, tensor, is_proposed
+                    else:
+                        yield LEFT, f"{name} {list(tensor.shape)}", tensor, is_proposed
 
     def _returned(self, result: object) -> Iterator[_Found]:
         """Yields the numbers in a result, and the tensors in objects that cannot be rebuilt with whole ones."""
