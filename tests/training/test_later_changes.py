@@ -12,6 +12,7 @@ from argparse import Namespace
 from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -188,7 +189,9 @@ def test_each_block_is_checked_if_its_number_chooses_a_branch(options):
 
 def test_blocks_that_only_give_their_number_to_a_cache_share_one_check():
     def main(_):
-        model = apply_tp_plan(tiny_model("llama"), world_mesh(), "auto")
+        model = tiny_model("llama")
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))  # each layer notes its own path
+        apply_tp_plan(model, world_mesh(), "auto")
         for _ in range(2):
             assert model(tokens()[0], use_cache=True).past_key_values.get_seq_length() == 6
         first, second = (watchers_in(layer.self_attn)[0].kind for layer in model.model.layers)

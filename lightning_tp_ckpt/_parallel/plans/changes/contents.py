@@ -125,7 +125,7 @@ class BlockContents(Compared):
         self._block, self._inventory = block, Inventory(block.module, with_own_hooks=block.module in block.styles)
         self.hooked: str | None = None
         self.variant: Variant = (), ()
-        self._own, self._deep = Settings(is_deep=False), Settings(is_deep=True)
+        self._own, self._deep = Settings(is_deep=False), Settings(block.path, is_deep=True)
         self._deep_facts: Facts | None = None
         self._sources: tuple[Facts, ...] = ()
 

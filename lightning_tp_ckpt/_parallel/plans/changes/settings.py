@@ -45,8 +45,8 @@ class Settings:
         unread: The id of each object that it could not look into, under that object's fact.
     """
 
-    def __init__(self, *, is_deep: bool) -> None:
-        self._is_deep = is_deep
+    def __init__(self, path: str = "", *, is_deep: bool) -> None:
+        self._path, self._is_deep = path, is_deep
         self._states: dict[Hashable, list[Hashable]] = {}  # the first few of each number and container
         self._take({})
 
@@ -108,6 +108,8 @@ class Settings:
             return str(value)
         if len(place) == 2 and is_position(place[1], value) and self._states.setdefault(place, [value]) == [value]:
             return "the block's number"
+        if len(place) > 2 and kind is str and f".{self._path}.{place[0]}".rstrip(".").endswith(f".{value}"):
+            return "the module's path"  # which an adapter may note
         states = self._states.setdefault((place, "values"), [])
         if value not in states:
             alike = [state for state in states if word_for(state) == word_for(value)]
