@@ -41,9 +41,17 @@ def slots_of(kind: type) -> list[str]:
     return names
 
 
+def class_of(node: object) -> type:
+    """Is `type`, but looks through a weak proxy unless its object is gone. `isinstance` raises on such a dead one."""
+    if type(node) in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError):
+            return node.__class__
+    return type(node)
+
+
 def dict_of(node: object) -> dict[str, Any]:
     """Returns an object's `__dict__` if it has one, without asking its `__getattr__`, which may raise anything."""
-    return vars(node) if type(node).__dictoffset__ else {}
+    return vars(node) if class_of(node).__dictoffset__ else {}
 
 
 def attributes_of(node: object) -> dict[str, Any]:
@@ -78,7 +86,7 @@ def walk(
     while waiting:
         path, rest, depth = waiting[0]
         for key, node in rest:
-            if type(node) in weakref.ProxyTypes:  # what it stands for belongs to another, and may be gone
+            if type(node) in weakref.ProxyTypes and class_of(node) is type(node):  # its object is gone
                 continue
             if isinstance(node, kind):
                 yield (*path, key), node

@@ -503,6 +503,28 @@ def test_among_many_blocks_each_is_looked_at_a_few_times_and_one_ranks_hook_is_s
     assert run(2, main) == [(300, [8]), (300, [])]
 
 
+def test_an_object_behind_a_weak_proxy_counts_and_so_does_a_gate_on_one_rank():
+    class Reporting(Mlp):
+        def forward(self, x):
+            self.context.calls.append(None)
+            hidden = self.up(x)
+            return self.down(ramp(hidden) if self.context.ramps else hidden)
+
+    def main(rank=None):
+        torch.manual_seed(0)
+        model, x, context = Reporting(), torch.randn(2, 3, WIDTH), Namespace(calls=[], ramps=False)
+        model.context, outputs = weakref.proxy(context), []
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+            model.register_buffer("peak", torch.zeros(()) if rank == 0 else None, persistent=False)
+            context.calls.clear()
+        for context.ramps in (False, True):
+            outputs.append(model(x).detach())
+        return outputs, len(context.calls)
+
+    assert_same(run(2, main, deadline=30), [alone(main)] * 2, 1e-5)
+
+
 def test_work_that_varies_on_one_rank_causes_few_checks_and_no_error():
     class Varying(Mlp):
         runs = 0

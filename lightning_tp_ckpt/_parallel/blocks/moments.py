@@ -78,11 +78,12 @@ class Moment:
         self._process = _Process.now()
         self._notes: dict[int, _Tensor | _Container] = {}  # by id, so that what two modules share stays one thing
         modules = [module for module in modules_in(block) if not isinstance(module, LazyModuleMixin)]
-        self._attributes = self._note_attributes(modules)
+        present = [(module, _attributes_of(module)) for module in modules]
+        self._attributes = self._note_attributes(present)
         held = {id(v): v for _, noted in self._attributes for v in noted.values() if type(v) not in _SCALARS}
         held = {key: v for key, v in held.items() if not callable(v) and has_state(v) and not isinstance(v, dict)}
-        self._attributes += self._note_attributes(held.values())
-        own = [v for m in modules for v in _attributes_of(m).values() if type(v) not in _SCALARS]
+        self._attributes += self._note_attributes((v, _attributes_of(v)) for v in held.values())
+        own = [v for _, attributes in present for v in attributes.values() if type(v) not in _SCALARS]
         deeper = (node for _, node in walk(own, object, _public_members, max_depth=_NESTING) if id(node) not in held)
         tables = tables_of([node for node in deeper if not isinstance(node, nn.Module)])
         self._deeper = Contents(t for t in tables if id(t) not in self._notes and len(t) <= _COPIED_ITEMS)
@@ -112,8 +113,8 @@ class Moment:
     def _changed_tables(self) -> list[tuple[Any, Mapping[Any, object]]]:
         return [(table, old) for table, old in self._tables if (table or old) and not _is_same(table, old)]
 
-    def _note_attributes(self, owners: Iterable[object]) -> list[tuple[Any, dict[str, Any]]]:
-        return [(owner, self._note_all(_attributes_of(owner).items())) for owner in owners]
+    def _note_attributes(self, owners: Iterable[tuple[Any, dict[str, Any]]]) -> list[tuple[Any, dict[str, Any]]]:
+        return [(owner, self._note_all(attributes.items())) for owner, attributes in owners]
 
     def _note_all(self, items: Iterable[tuple[Any, Any]], depth: int = _NESTING) -> dict[Any, Any]:
         return {key: value if type(value) in _SCALARS else self._note(value, depth) for key, value in items}

@@ -99,7 +99,7 @@ def compare(
                 break
             continue
         found = _first_that_passes(trial, reference, subjects, joins)
-        if found.outcome is Outcome.PASSED and any(map(is_gate, call.module.buffers())):
+        if found.outcome is Outcome.PASSED and any(from_all(mesh, any(map(is_gate, call.module.buffers())))):
             found = _with_open_gates(trial, subjects, joins) or found
         if numbers and found.outcome is Outcome.PASSED:
             found.uses_number = _fails_without(numbers, trial)

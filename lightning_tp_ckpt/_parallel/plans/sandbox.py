@@ -23,7 +23,7 @@ from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
-from lightning_tp_ckpt._base.trees import Contents, children, walk
+from lightning_tp_ckpt._base.trees import Contents, children, class_of, walk
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
 from lightning_tp_ckpt._parallel.styles.hooks import GLOBAL_TABLES, TABLES
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
@@ -80,7 +80,7 @@ def tables_of(state: Sequence[object]) -> list[Any]:
 
 def has_state(node: object) -> bool:
     """Whether it is a module, or another object whose attributes belong to the model, as a config's do."""
-    if issubclass(kind := type(node), nn.Module):
+    if issubclass(kind := class_of(node), nn.Module):
         return True
     is_foreign = issubclass(kind, (Tensor, ModuleType)) or home_of(kind).startswith(NOT_STATE)
     return not (is_foreign or callable(node)) and bool(kind.__dictoffset__)

@@ -20,7 +20,7 @@ from torchmetrics import Metric
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
-from lightning_tp_ckpt._base.trees import attributes_of, dict_of, walk
+from lightning_tp_ckpt._base.trees import attributes_of, class_of, dict_of, walk
 from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, follows_from_epoch, generator_state
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
@@ -212,8 +212,8 @@ def _is_summarised(value: object, depth: int) -> bool:
 
 def _summary(value: Any, of_other: Callable[[object], object], depth: int) -> object:
     """Describes a value cheaply: a long container by its length and its ends, and anything large by `of_other`."""
-    if type(value) in weakref.ProxyTypes:
-        return "a proxy"
+    if class_of(value) in weakref.ProxyTypes:
+        return "a dead proxy"
     if isinstance(value, (*SCALARS, np.generic, torch.dtype)):
         return repr(value)
     if isinstance(value, list | tuple | dict | collections.deque):

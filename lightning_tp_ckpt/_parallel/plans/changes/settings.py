@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
-from lightning_tp_ckpt._base.trees import Path, attributes_of, slots_of
+from lightning_tp_ckpt._base.trees import Path, attributes_of, class_of, dict_of, slots_of
 from lightning_tp_ckpt._parallel.passes import Facts
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
 from lightning_tp_ckpt._parallel.plans.calls import unless_cache
@@ -80,7 +80,7 @@ class Settings:
                 self.unread[self._facts[path]] = id(node)
                 continue
             table = read(node).copy()  # another thread may write to it
-            if is_module := issubclass(type(node), nn.Module):
+            if is_module := issubclass(class_of(node), nn.Module):
                 table = {name: v for name, v in table.items() if not (name in _SKIPPED or name.startswith("_tp_ckpt"))}
                 table["training"] = node.training == waiting[0][2].training  # the block's own is in a call's form
             words = {key: self._word_for((*path, key), value) for key, value in table.items()}
@@ -142,14 +142,14 @@ def _is_left_out(kind: type) -> bool:
 
 def _reader_for(node: Any, room: int) -> Reader | None:
     """Returns what lists an object's members, unless they are hidden, or more than `room`, or not the model's own."""
-    if issubclass(kind := type(node), nn.Module):
+    if issubclass(kind := class_of(node), nn.Module):
         return _of_module
     for kinds, read in ((dict, _of_dict), ((set, frozenset), _of_set), (_SEQUENCES, _of_sequence)):
-        if issubclass(kind, kinds):
+        if issubclass(type(node), kinds):
             return read if len(node) <= room else None
-    if kind is types.FunctionType:
+    if type(node) is types.FunctionType:
         return _of_function
-    if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
+    if type(node) in (types.BuiltinFunctionType, types.MethodWrapperType):
         return _of_builtin
     if kind is types.ModuleType or home_of(kind).startswith(NOT_STATE) or not (kind.__dictoffset__ or slots_of(kind)):
         return None
@@ -158,7 +158,7 @@ def _reader_for(node: Any, room: int) -> Reader | None:
 
 def _of_module(module: nn.Module) -> Table:
     """Shows the sizes as they are on one device, whichever way the block runs now."""
-    return own | own[SWITCHED] if SWITCHED in (own := vars(module)) else own
+    return own | own[SWITCHED] if SWITCHED in (own := dict_of(module)) else own
 
 
 def _of_dict(node: Table) -> Table:
