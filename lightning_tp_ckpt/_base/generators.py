@@ -1,4 +1,4 @@
-"""Reads and sets the global random generators: torch's, Python's and NumPy's."""
+"""Reads and sets random generators, and above all the global ones: torch's, Python's and NumPy's."""
 
 import contextlib
 import random
@@ -7,9 +7,33 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 State = dict[str, Any]
+Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+
+
+def generator_state(generator: Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state  # type: ignore[union-attr]
+    return apply_to_collection(state, np.ndarray, np.ndarray.tolist)
+
+
+def set_generator_state(generator: Generator, state: Any) -> None:
+    """Sets the state, unless it is for another kind of generator."""
+    if isinstance(generator, torch.Generator) and isinstance(state, torch.Tensor):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random) and isinstance(state, list | tuple):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif isinstance(generator, np.random.Generator) and isinstance(state, dict):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState) and isinstance(state, dict):
+        generator.set_state(state)
 
 
 def torch_state(device: torch.device) -> Tensor:

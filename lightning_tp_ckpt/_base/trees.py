@@ -19,7 +19,7 @@ MAX_DEPTH = 100
 
 Path = tuple[Hashable, ...]
 
-_LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType)
+_LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType)
 _SLOTS = weakref.WeakKeyDictionary[type, list[str]]()
 _Unpickler = pickle.Unpickler  # Lightning replaces the attribute while it loads a checkpoint.
 
@@ -30,6 +30,8 @@ def children(node: object) -> Iterable[tuple[Hashable, object]]:
         return node.items()
     if isinstance(node, list | tuple | collections.deque):
         return enumerate(node)
+    if type(node) is types.FunctionType:  # a pickle has only its name
+        return ()
     return (attributes_of(node) if hasattr(type(node), "__slots__") else dict_of(node)).items()
 
 
@@ -111,44 +113,6 @@ def walk(
 def tensors_in(tree: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     """Yields each tensor in `tree`, through containers and attributes, with the keys that lead to it."""
     return iter([(path, tree)]) if isinstance(tree, Tensor) else walk(tree, Tensor, path=path, depth_first=True)
-
-
-class Contents:
-    """Notes which objects some dicts, lists, sets and deques hold now. Nothing deeper is copied."""
-
-    def __init__(self, containers: Iterable[Any] = ()) -> None:
-        self._saved = [(container, _flat(container)) for container in containers]
-
-    def now(self) -> "Contents":
-        """Notes the same containers again."""
-        return Contents(container for container, _ in self._saved)
-
-    def has_changed(self) -> bool:
-        return not all(_holds(container, old) for container, old in self._saved)
-
-    def put_back(self) -> None:
-        """Refills those that have changed."""
-        for container, old in self._saved:
-            refill(container, old)
-
-
-def refill(container: Any, flat: list[Any]) -> None:
-    """Gives a container these members, unless it has just them. For a dict they are keys and values in turn."""
-    if not _holds(container, flat):
-        container.clear()
-        if isinstance(container, dict):
-            for key, value in zip(flat[::2], flat[1::2], strict=True):
-                container[key] = value
-        else:
-            container.update(flat) if isinstance(container, set) else container.extend(flat)
-
-
-def _holds(container: Any, flat: list[Any]) -> bool:
-    return list(map(id, _flat(container))) == list(map(id, flat))
-
-
-def _flat(container: Any) -> list[Any]:
-    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
 
 
 def dotted(path: Path) -> str:

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, first_names
+from lightning_tp_ckpt._base.state import SCALARS
 from lightning_tp_ckpt._base.trees import dict_of, dotted, walk
 from lightning_tp_ckpt._parallel.dims import ParallelDims
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
 
-_SCALARS = frozenset({int, float, bool, str, type(None)})
 _DEPTH = 4  # of containers and plain objects below a module or a callback
 _LONG = 1000  # a longer container is taken for data, unless it starts with a metric
 
@@ -49,7 +49,7 @@ def named_metrics(trainer: pl.Trainer) -> dict[str, torchmetrics.Metric]:
 def _members(value: object) -> Iterable[tuple[Hashable, object]]:
     if isinstance(value, nn.Module):
         own = vars(value)
-        fields = sorted([name for name in own.keys() - MODULE_FIELDS if type(own[name]) not in _SCALARS])
+        fields = sorted([name for name in own.keys() - MODULE_FIELDS if type(own[name]) not in SCALARS])
         return [*value._modules.items(), *[(name, own[name]) for name in fields]]
     if isinstance(value, pl.Trainer | DataLoader | Dataset):
         return ()

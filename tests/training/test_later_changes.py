@@ -329,12 +329,13 @@ HIDING_PLACES = {  # how to make an attribute that says yes or no, and how to re
     "class": (lambda on: bool if on else int, lambda held: held is bool),
     "dtype": (lambda on: torch.half if on else torch.float, lambda held: held == torch.half),
     "numpy": (np.float32, bool),
+    "array": (lambda on: np.array([on]), np.any),
     "integer": (lambda on: 5 if on else -1, lambda held: held > 0),
     "rate": (lambda on: 0.9 if on else 1.0, lambda held: held < 1),
     "text": (lambda on: "post-norm" if on else "no-norm", lambda held: held == "post-norm"),
 }
 UNREADABLE = {
-    "array": (lambda on: np.array([on]), np.any),
+    "long array": (lambda on: np.full(5000, on), np.any),
     "long list": (lambda on: [0] * 5000 + [on], any),
 }
 
@@ -382,7 +383,7 @@ def test_a_copy_is_checked_again_when_it_is_given_another_config():
 def test_counters_and_one_ranks_own_settings_cause_no_more_checks_and_no_gathering():
     class Counting(Switched):
         def forward(self, x):
-            runs.append(None)
+            Counting.runs += 1
             self.config.seen += dist.get_rank() == 0  # a change in the middle of a pass, for the next block
             return super().forward(x)
 
@@ -391,12 +392,11 @@ def test_counters_and_one_ranks_own_settings_cause_no_more_checks_and_no_gatheri
         model.blocks = nn.ModuleList([Counting(config), Counting(config)])
         apply_tp_plan(model, world_mesh(), PLAN)
         for step in range(5):
-            runs.clear()
+            Counting.runs = 0
             vars(model.blocks[0]).update(note=f"step {step}", decay=0.9**step, verbose=rank == 0 and step > 2)
             model(tokens()[0]).sum().backward()
-        return len(runs), model.blocks[0].width
+        return Counting.runs, model.blocks[0].width
 
-    runs = []
     assert run(2, main) == [(2, 4)] * 2
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.__future__ import get_swap_module_params_on_conversion, set_swap_module_params_on_conversion
 from torch.distributed.tensor import DTensor
 
+from lightning_tp_ckpt._base.earlier_state import EarlierState
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import describe_kind, is_parameter, is_stored_as_read
 from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_modules
-from lightning_tp_ckpt._base.trees import Contents
 from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, with_inner_shards
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
@@ -60,7 +60,7 @@ class Recording:
         self._model, self._scope, self._device = model, scope, device
         self._modules = modules_in(model)
         self.customised = any(map(has_load_code, self._modules))
-        self._attributes = Contents(_containers(self._modules) if self.customised else ())
+        self._attributes = EarlierState(self._modules if self.customised else (), keep=None)
         self._before: dict[tuple[int, str], Tensor] = {}
         self._post_hooks: list[tuple[Callable[..., None], nn.Module, KeyLists]] = []
         self._by_original: dict[int, Tensor] = {}
@@ -123,7 +123,7 @@ class Recording:
 
     def keep(self) -> None:
         """Gives up `undo`, whose copies hold an RNN's weak references and would block the swap of its parameters."""
-        self._attributes = Contents()
+        self._attributes = EarlierState(())
 
     def _stand_in_for(self, tensor: Tensor) -> Tensor:
         if (stand_in := self._by_original.get(id(tensor))) is not None:
@@ -189,13 +189,6 @@ def _is_streamed_into(tensor: Tensor) -> bool:
 def _tables(modules: Iterable[nn.Module]) -> Iterator[TensorTable]:
     for module in modules:
         yield from (module._parameters, module._buffers)  # type: ignore[misc]
-
-
-def _containers(modules: Iterable[nn.Module]) -> Iterator[object]:
-    """Yields the table of each module's attributes, and the lists, sets and dicts among them."""
-    for module in modules:
-        yield (own := vars(module))
-        yield from (value for value in own.values() if isinstance(value, dict | list | set))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
+from lightning_tp_ckpt._base.earlier_state import undoing
 from lightning_tp_ckpt._parallel.adapters import base_of
 from lightning_tp_ckpt._parallel.auto import sizes
 from lightning_tp_ckpt._parallel.auto.analysis import BlockCuts, analyse, blocks_in, shared_heads
@@ -71,7 +72,7 @@ def _examine(
     module: nn.Module, layers: Layers, free: Sequence[str], declared: Mapping[str, str], degree: int
 ) -> list[BlockCuts]:
     attempts, has_run = list[list[BlockCuts]](), False
-    with contextlib.suppress(Exception):  # it cannot be copied or differentiated
+    with undoing(module), contextlib.suppress(Exception):  # it cannot be copied or differentiated
         for whole in itertools.islice(good_traces(module, layers, free), 3):
             attempts.append(findings := _blocks(module, layers, free, whole, degree))
             has_run |= bool(whole.results) and len(whole.connected()) > 1
@@ -219,7 +220,7 @@ def _adapted_layer(module: nn.Module, layers: Layers) -> str | None:
     others = [p for path, p in module.named_parameters() if not path.startswith(f"{name}.")]
     if "." in name or len(others) < 2 or any(p.ndim != 2 or min(p.shape) >= min(inputs, outputs) for p in others):
         return None
-    with contextlib.suppress(Exception), torch.no_grad():
+    with undoing(module), contextlib.suppress(Exception), torch.no_grad():
         x, y, seen = noise("x", 2, 3, inputs), noise("y", 2, 3, outputs), []
         stand_in = StandIn(module, {name: lambda x: seen.append(x) or y.clone()}, {}).module  # type: ignore[func-returns-value]
         once, twice = stand_in.forward(x) - y, stand_in.forward(-2 * x) - y

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
-from lightning_tp_ckpt._parallel.blocks.moments import Moment, copied
+from lightning_tp_ckpt._parallel.blocks.moments import Moment
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.passes import Compared, Facts, Turn, is_in_forward_pass
 from lightning_tp_ckpt._parallel.plans.calls import is_cache
@@ -152,8 +152,9 @@ class _Runner:
             return False
         streams, devices = draws.own_streams, {p.device for p in block.parameters() if p.is_cuda}
         forgetting = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with torch.random.fork_rng(devices), forgetting, Moment(block).revisited():
-            self._eagerly(block, *copied(args, clone=True), **copied(kwargs, clone=True))
+        moment = Moment(block, (args, kwargs), inputs := _inputs_of(args, kwargs))
+        with torch.random.fork_rng(devices), forgetting, moment.revisited([t.clone() for t in inputs]) as arguments:
+            self._eagerly(block, *arguments[0], **arguments[1])
         return draws.own_streams > streams
 
 
@@ -188,9 +189,7 @@ def _recomputed(
     block: nn.Module, watchers: list[Watcher], forward: Callable[..., Any], args: Arguments, kwargs: Keywords
 ) -> Any:
     """Runs `forward`, and again in the backward pass, where it finds modules and caches as they were the first time."""
-    tensors = {id(tensor): tensor for tensor in tensors_of((args, kwargs))}
-    places = {key: _Place(number) for number, key in enumerate(tensors)}
-    moment, then = Moment(block), copied((args, kwargs), places)
+    moment = Moment(block, (args, kwargs), inputs := _inputs_of(args, kwargs))
     first, states = [(args, kwargs)], [watcher.state() for watcher in watchers]
 
     def run(*given: Tensor) -> Any:
@@ -200,19 +199,14 @@ def _recomputed(
             # The arguments of a first call may have moved a block to another kind.
             states[:] = [(watcher.kind, *state[1:]) for watcher, state in zip(watchers, states, strict=True)]
             return result
-        own_args, own_kwargs = copied(then, {id(place): given[place.number] for place in all_places})
-        with moment.revisited(), contextlib.ExitStack() as undo:
+        with moment.revisited(given) as (own_args, own_kwargs), contextlib.ExitStack() as undo:
             for watcher, state in zip(watchers, states, strict=True):
                 undo.callback(watcher.run_as, watcher.state())
                 watcher.run_as(state)
             return forward(*own_args, **own_kwargs)
 
-    all_places = list(places.values())
-    return checkpoint(run, *tensors.values(), use_reentrant=False)
+    return checkpoint(run, *inputs, use_reentrant=False)
 
 
-class _Place:
-    """Stands for an input, which only autograd may hold: its hooks may move it elsewhere."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
+def _inputs_of(args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors_of((args, kwargs))}.values())

@@ -6,18 +6,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.containers import mapped, tensors_of
+from lightning_tp_ckpt._base.state import SCALARS, members_of
+from lightning_tp_ckpt._base.trees import walk
 from lightning_tp_ckpt._parallel.dims import from_all
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, unless_cache
 from lightning_tp_ckpt._parallel.plans.changes.settings import Numbers
-from lightning_tp_ckpt._parallel.plans.kept import KEPT, LEFT
+from lightning_tp_ckpt._parallel.plans.kept import DEPTH, KEPT, LEFT
 from lightning_tp_ckpt._parallel.plans.outputs import Join, Unjoined
-from lightning_tp_ckpt._parallel.plans.sandbox import state_in
 from lightning_tp_ckpt._parallel.plans.stand_ins import Values, is_gate, smaller
 from lightning_tp_ckpt._parallel.plans.trial import GRADIENT, INPUT_GRADIENT, OUTPUT, Key, Run, Trial
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
@@ -172,9 +173,9 @@ def _without_filled_caches(call: ModuleCall, mesh: DeviceMesh) -> ModuleCall:
     """Puts `None` in the place of an object that holds this rank's keys and values, as a reference has all."""
 
     def cleared(value: object) -> object:
-        if value is None or isinstance(value, Tensor | nn.Module | int | float | str) or tensors_of(value):
+        if type(value) in SCALARS or callable(value) or tensors_of(value):
             return value
-        held = [node for node in state_in([value]) if isinstance(node, Tensor) and node.numel()]
+        held = [tensor for _, tensor in walk([value], Tensor, members_of, max_depth=DEPTH) if tensor.numel()]
         return value if not held or _first_difference(held[:4] + held[-4:], mesh) is None else None
 
     return call.changing(cleared)

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_modules, unwrapped
-from lightning_tp_ckpt._base.trees import children, dotted, walk
+from lightning_tp_ckpt._base.state import members_of, variables_of
+from lightning_tp_ckpt._base.trees import dotted, walk
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import is_cache
-from lightning_tp_ckpt._parallel.plans.sandbox import DEPTH, state_of
 
 # A kept value must be the same whether or not the block is cut. One that is only left may be this rank's part of a
 # cache, and need be the same only if its shape is. In a call with gradients, nothing is a cache unless it is named so.
 KEPT, LEFT = "kept", "left"
+DEPTH = 6  # of the objects within objects that are searched
 
 _KEYS_AND_VALUES = re.compile("cache|kv|key_value")
 _Found = tuple[str, str, Any, bool]  # one of those, a name, the value, and whether "auto" has proposed its block
@@ -60,7 +61,7 @@ class KeptValues:
                     path = unwrapped(prefix + name) + f"[{number}]" * bool(number)
                     yield KEPT, path, item, self._is_proposed[module]
         if self._root in self._is_proposed:
-            roots = {"its arguments": self._arguments, "its own": self._root}
+            roots = {"its arguments": self._arguments, "its own": self._root, "the variable": variables_of(self._root)}
             for place, tensor in walk(roots, Tensor, _unless_cache, max_depth=DEPTH):
                 if _is_dense(tensor):
                     name, is_proposed = dotted(place), self._is_proposed[self._root]
@@ -72,10 +73,10 @@ class KeptValues:
     def _returned(self, result: object) -> Iterator[_Found]:
         """Yields the numbers in a result, and the tensors in objects that cannot be rebuilt with whole ones."""
         known = set(map(id, (*tensors_of(result), *(value for value, _ in self._before.values()))))
-        given = {id(node) for _, node in walk([self._arguments], object, state_of, max_depth=DEPTH)}
+        given = {id(node) for _, node in walk([self._arguments], object, members_of, max_depth=DEPTH)}
 
         def members(node: object) -> Iterable[tuple[Hashable, object]]:
-            return () if id(node) in given or isinstance(node, nn.Module | Tensor) or is_cache(node) else children(node)
+            return () if id(node) in given or isinstance(node, nn.Module) else _unless_cache(node)
 
         for place, value in walk({"its result": result}, object, members, max_depth=DEPTH):
             if type(value) is float or (_is_dense(value) and id(value) not in known):
@@ -83,7 +84,7 @@ class KeptValues:
 
 
 def _unless_cache(node: object) -> Iterable[tuple[Hashable, object]]:
-    return () if is_cache(node) else state_of(node)
+    return () if is_cache(node) else members_of(node)
 
 
 def _is_dense(value: Any) -> bool:

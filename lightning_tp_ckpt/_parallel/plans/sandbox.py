@@ -4,8 +4,7 @@ import collections
 import contextlib
 import functools
 import random
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from types import BuiltinMethodType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils.weak import TensorWeakRef
 
 from lightning_tp_ckpt._base.containers import tensors_of
+from lightning_tp_ckpt._base.earlier_state import undoing
 from lightning_tp_ckpt._base.generators import set_aside
 from lightning_tp_ckpt._base.hooks import home_of
-from lightning_tp_ckpt._base.names import is_scripted, modules_in, named_tensors
-from lightning_tp_ckpt._base.trees import Contents, children, class_of, walk
+from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._base.state import PACKAGE
 from lightning_tp_ckpt._parallel.plans.calls import ModuleCall, frames
 from lightning_tp_ckpt._parallel.styles.hooks import GLOBAL_TABLES, TABLES
 from lightning_tp_ckpt._parallel.styles.local_style import style_of
 
-PACKAGE = "lightning_tp_ckpt."
 # Hooks from these packages compute a module's result. All others, FSDP2's and the user's, are silenced.
 _NEEDED_HOOKS: tuple[str, ...] = (
     "torch.distributed.tensor._api",
@@ -36,10 +35,6 @@ _NEEDED_HOOKS: tuple[str, ...] = (
     "torch.nn.utils.",
 )
 _NEEDED_HOOKS += (f"{PACKAGE}_parallel.styles.", f"{PACKAGE}_parallel.auto.")
-# Objects from these belong to the run and not to the model, and other threads may be changing them.
-NOT_STATE = ("torch.", "lightning.", "lightning_fabric.", "logging", "threading", "queue", "multiprocessing", PACKAGE)
-_CONTAINERS = (dict, list, set, collections.deque)
-_MOST_ITEMS, DEPTH = 1000, 4
 
 
 class Stopped(Exception):
@@ -51,39 +46,6 @@ class Stopped(Exception):
 
 class Unrepeatable(Stopped):
     """The module is about to do something that cannot be undone."""
-
-
-def state_in(root: object) -> list[object]:
-    """Lists the objects that a module or its arguments hold, and that its `forward` may therefore change."""
-    return list({id(node): node for _, node in walk(root, object, state_of, max_depth=DEPTH)}.values())
-
-
-def state_of(node: Any) -> Iterable[tuple[Hashable, object]]:
-    """Lists those that one object holds itself. A bound method, such as a collector's `add`, holds its object."""
-    if isinstance(node, nn.Module) and is_scripted(node):
-        return named_tensors(node).items()
-    if isinstance(node, nn.Module):
-        return [(name, value) for name, value in vars(node).items() if "_hooks" not in name]
-    if isinstance(node, (*_CONTAINERS, tuple)):
-        return children(node) if len(node) <= _MOST_ITEMS else ()
-    if isinstance(node, MethodType | BuiltinMethodType) and not isinstance(node.__self__, nn.Module | Tensor):
-        return [("self", node.__self__)]
-    if isinstance(node, functools.partial):
-        return [("args", node.args), ("keywords", node.keywords)]
-    return vars(node).items() if has_state(node) else ()
-
-
-def tables_of(state: Sequence[object]) -> list[Any]:
-    """Returns the containers among these, and the objects' tables of attributes."""
-    return [node for node in state if isinstance(node, _CONTAINERS)] + [vars(n) for n in state if has_state(n)]
-
-
-def has_state(node: object) -> bool:
-    """Whether it is a module, or another object whose attributes belong to the model, as a config's do."""
-    if issubclass(kind := class_of(node), nn.Module):
-        return True
-    is_foreign = issubclass(kind, (Tensor, ModuleType)) or home_of(kind).startswith(NOT_STATE)
-    return not (is_foreign or callable(node)) and bool(kind.__dictoffset__)
 
 
 @contextlib.contextmanager
@@ -105,27 +67,23 @@ def sandbox(call: ModuleCall, mesh: DeviceMesh, silenced: Collection[int]) -> It
         stack.enter_context(set_aside(torch.device(mesh.device_type)))
         random.seed(0)
         np.random.seed(0)
-        state = state_in([call.module, call.arguments])
-        _keep_tables(state, set(map(id, tensors_of(call.arguments))), stack)
+        kept: list[Tensor] = []
+        keep = functools.partial(_kept_apart, kept, set(map(id, tensors_of(call.arguments))))
+        stack.enter_context(undoing(call.module, call.arguments, keep))
+        stack.callback(_put_back_gradients, [(p, p.grad) for p in kept if isinstance(p, nn.Parameter)])
         _silence(call.module, silenced, stack)
-        guard = Guard(mesh, [node for node in state if isinstance(node, Tensor)], stack)
-        yield guard
+        yield Guard(mesh, kept, stack)
 
 
-def _keep_tables(state: list[Any], arguments: set[int], stack: contextlib.ExitStack) -> None:
-    """Has every container and every object's attributes put back, and cuts their tensors off from the real graph.
+def _kept_apart(kept: list[Tensor], arguments: set[int], tensor: Tensor) -> Callable[[], Tensor]:
+    """Cuts a tensor off from the real graph, and lists it for the `Guard`, which copies it only before a write.
 
     The `arguments` stay as they are, since whether they need a gradient decides what is compared.
     """
-    tables = tables_of(state)
-    stack.callback(Contents(tables).put_back)
-    grads = [(node, node.grad) for node in state if isinstance(node, nn.Parameter)]
-    stack.callback(_put_back_gradients, grads)
-    for table in tables:
-        if type(table) in {dict, list} and len(table) <= _MOST_ITEMS:
-            for key, value in list(children(table)):
-                if type(value) is Tensor and not value.is_inference() and id(value) not in arguments:
-                    table[key] = value.data  # with a count of edits of its own, too
+    kept.append(tensor)
+    if type(tensor) is Tensor and not tensor.is_inference() and id(tensor) not in arguments:
+        return lambda: tensor.data  # with a count of edits of its own, too
+    return lambda: tensor
 
 
 def _put_back_gradients(saved: list[tuple[nn.Parameter, Tensor | None]]) -> None:

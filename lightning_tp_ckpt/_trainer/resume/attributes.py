@@ -17,14 +17,16 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
+from lightning_tp_ckpt._base.generators import Generator, generator_state
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
+from lightning_tp_ckpt._base.state import SCALARS
 from lightning_tp_ckpt._base.trees import attributes_of, class_of, dict_of, walk
 from lightning_tp_ckpt._trainer.compat.patches import is_overridden
-from lightning_tp_ckpt._trainer.resume.data.loader_state import Generator, follows_from_epoch, generator_state
+from lightning_tp_ckpt._trainer.resume.data.loader_state import follows_from_epoch
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
-from lightning_tp_ckpt._trainer.resume.values import SCALARS, checksum
+from lightning_tp_ckpt._trainer.resume.values import checksum
 
 Path = tuple[str, ...]
 
@@ -214,7 +216,7 @@ def _summary(value: Any, of_other: Callable[[object], object], depth: int) -> ob
     """Describes a value cheaply: a long container by its length and its ends, and anything large by `of_other`."""
     if class_of(value) in weakref.ProxyTypes:
         return "a dead proxy"
-    if isinstance(value, (*SCALARS, np.generic, torch.dtype)):
+    if isinstance(value, int | float | str | np.generic | torch.dtype | None):
         return repr(value)
     if isinstance(value, list | tuple | dict | collections.deque):
         items: Any = value.items() if isinstance(value, dict) else value
@@ -222,7 +224,7 @@ def _summary(value: Any, of_other: Callable[[object], object], depth: int) -> ob
             items = [*itertools.islice(items, _ENDS), *itertools.islice(reversed(items), _ENDS)]
         return len(value), [_summary(item, of_other, depth + 1) for item in items if depth < MAX_DEPTH]
     if isinstance(value, set | frozenset):
-        return len(value), len(value) <= _FEW and sorted(repr(item) for item in value if isinstance(item, SCALARS))
+        return len(value), len(value) <= _FEW and sorted(repr(item) for item in value if type(item) in SCALARS)
     if _is_config(value):  # only its numbers, since a library may fill in a name at the first call
         return [repr(item) for item in attributes_of(value).items() if isinstance(item[1], int | float)]
     if depth < MAX_DEPTH and _is_summarised(value, depth):

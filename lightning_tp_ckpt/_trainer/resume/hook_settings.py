@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_tp_ckpt._base.errors import CheckpointError, format_list
+from lightning_tp_ckpt._base.generators import Generator
+from lightning_tp_ckpt._base.state import SCALARS
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.resume.attributes import (
     LAYERS,
@@ -23,9 +25,9 @@ from lightning_tp_ckpt._trainer.resume.attributes import (
     mark,
     members,
 )
-from lightning_tp_ckpt._trainer.resume.data.loader_state import EPOCH_NAMES, Generator, set_epoch
+from lightning_tp_ckpt._trainer.resume.data.loader_state import EPOCH_NAMES, set_epoch
 from lightning_tp_ckpt._trainer.resume.position import Position
-from lightning_tp_ckpt._trainer.resume.values import SCALARS, Differ, is_data, packed, unpacked
+from lightning_tp_ckpt._trainer.resume.values import Differ, is_data, packed, unpacked
 
 _HOOKS = ("on_train_epoch_start", "on_train_epoch_end")
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.memory import byte_view
+from lightning_tp_ckpt._base.state import SCALARS
 from lightning_tp_ckpt._base.trees import freeze, tensors_in
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._sharding.layout import local
 
-SCALARS = (bool, int, float, str, type(None))
 MAX_ELEMENTS = 2**16
 
 Differ = Callable[[str], None]

@@ -1,31 +1,30 @@
 """A block's settings: all that its modules hold but the values of tensors. Any of it may choose which code runs."""
 
 import collections
-import contextlib
 import enum
+import functools
 import itertools
 import re
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NoReturn, get_args
 
 import numpy as np
 import torch
 from isal.isal_zlib import crc32
 from torch import Tensor, nn
 
+from lightning_tp_ckpt._base.generators import Generator
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
-from lightning_tp_ckpt._base.trees import Path, attributes_of, class_of, dict_of, slots_of
+from lightning_tp_ckpt._base.state import PACKAGE, Reader, Table, reader_for
+from lightning_tp_ckpt._base.trees import Path, class_of, dict_of
 from lightning_tp_ckpt._parallel.passes import Facts
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
 from lightning_tp_ckpt._parallel.plans.calls import unless_cache
-from lightning_tp_ckpt._parallel.plans.sandbox import NOT_STATE, PACKAGE
 
 Attribute = tuple[str, str]  # a module's path in its block, and the attribute's name
 Numbers = dict[Attribute, set[int]]
-Table = dict[Any, Any]  # what an object holds, by name or by place
-Reader = Callable[[Any], Table]
 
 _MOST_STATES = 3  # that are told apart, of one number or one container. Beyond that it is a counter or a log
 _MOST_MEMBERS = 1000  # that are read, of all the objects that one block holds
@@ -141,19 +140,12 @@ def _is_left_out(kind: type) -> bool:
 
 
 def _reader_for(node: Any, room: int) -> Reader | None:
-    """Returns what lists an object's members, unless they are hidden, or more than `room`, or not the model's own."""
-    if issubclass(kind := class_of(node), nn.Module):
+    """Returns what lists an object's members, unless they are hidden, or more than `room`, or change at each call."""
+    if issubclass(class_of(node), nn.Module):
         return _of_module
-    for kinds, read in ((dict, _of_dict), ((set, frozenset), _of_set), (_SEQUENCES, _of_sequence)):
-        if issubclass(type(node), kinds):
-            return read if len(node) <= room else None
-    if type(node) is types.FunctionType:
-        return _of_function
-    if type(node) in (types.BuiltinFunctionType, types.MethodWrapperType):
-        return _of_builtin
-    if kind is types.ModuleType or home_of(kind).startswith(NOT_STATE) or not (kind.__dictoffset__ or slots_of(kind)):
+    if room <= 0 or type(node) in get_args(Generator) or (read := reader_for(node, room)) is None:
         return None
-    return attributes_of if room > 0 else None
+    return functools.partial(_by_names, read) if issubclass(type(node), (dict, set, frozenset)) else read
 
 
 def _of_module(module: nn.Module) -> Table:
@@ -161,31 +153,11 @@ def _of_module(module: nn.Module) -> Table:
     return own | own[SWITCHED] if SWITCHED in (own := dict_of(module)) else own
 
 
-def _of_dict(node: Table) -> Table:
-    has_names = {str, int}.issuperset(map(type, dict.keys(node)))
-    return dict(dict.items(node) if has_names else enumerate(dict.values(node)))
-
-
-def _of_set(node: set[object]) -> Table:
-    return {repr(member): True for member in list(node) if issubclass(type(member), _SIMPLE)}
-
-
-def _of_sequence(node: Any) -> Table:
-    return dict(enumerate(node))
-
-
-def _of_function(function: Any) -> Table:
-    table: Table = {"__code__": function.__code__}
-    if not str(function.__globals__.get("__name__")).startswith(NOT_STATE):
-        table |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # the variable has no value yet
-                table[name] = cell.cell_contents
-    return table
-
-
-def _of_builtin(function: Any) -> Table:
-    return {"__name__": function.__name__, "__self__": function.__self__}
+def _by_names(read: Reader, node: object) -> Table:
+    """Gives the members of a dict or a set keys that are the same on all ranks."""
+    if {str, int}.issuperset(map(type, table := read(node))):
+        return table
+    return {repr(key) if issubclass(type(key), _SIMPLE) else n: table[key] for n, key in enumerate(table)}
 
 
 def _is_name(value: object) -> bool:

@@ -10,19 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader
 
 from lightning_tp_ckpt._base import generators
+from lightning_tp_ckpt._base.generators import Generator, generator_state, set_generator_state
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.compat.data import wrapped_sampler
 from lightning_tp_ckpt._trainer.compat.shared_draws import sampler_lists
 from lightning_tp_ckpt._trainer.resume.values import digest, is_data
 
 EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
-
-Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
 
 def follows_from_epoch(part: object) -> bool:
@@ -50,28 +48,6 @@ def generators_of(parts: list[Any]) -> list[Generator]:
     values = {id(value): value for part in parts for value in getattr(part, "__dict__", {}).values()}.values()
     kinds = ((torch.Generator, random.Random), (np.random.Generator, np.random.RandomState))
     return [value for group in kinds for value in values if type(value) in group]
-
-
-def generator_state(generator: Generator) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state  # type: ignore[union-attr]
-    return apply_to_collection(state, np.ndarray, np.ndarray.tolist)
-
-
-def set_generator_state(generator: Generator, state: Any) -> None:
-    """Sets the state, unless it is for another kind of generator."""
-    if isinstance(generator, torch.Generator) and isinstance(state, torch.Tensor):
-        generator.set_state(state)
-    elif isinstance(generator, random.Random) and isinstance(state, list | tuple):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif isinstance(generator, np.random.Generator) and isinstance(state, dict):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState) and isinstance(state, dict):
-        generator.set_state(state)
 
 
 def set_epoch(part: Any, name: str, epoch: int) -> None:

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader, _DatasetKind, get_worker_info
 
+from lightning_tp_ckpt._base.generators import Generator, generator_state, set_generator_state
 from lightning_tp_ckpt._checkpoint.metadata import Saved
 from lightning_tp_ckpt._trainer.compat.patches import replaced
 from lightning_tp_ckpt._trainer.resume.data import loader_state
@@ -175,8 +176,8 @@ class _Worker:
             self._batches += 1
             self._post()
 
-    def _generators(self) -> list[loader_state.Generator]:
-        shared: list[loader_state.Generator] = [torch.default_generator, random._inst, np.random.mtrand._rand]
+    def _generators(self) -> list[Generator]:
+        shared: list[Generator] = [torch.default_generator, random._inst, np.random.mtrand._rand]
         return [*shared, *loader_state.generators_of(self._parts)]
 
     def _epochs(self) -> dict[str, tuple[Saved, str]]:
@@ -188,7 +189,7 @@ class _Worker:
         }
 
     def _now(self) -> Saved:
-        states = enumerate(map(loader_state.generator_state, self._generators()))
+        states = enumerate(map(generator_state, self._generators()))
         now = {str(n): state.numpy().tobytes().hex() if isinstance(state, Tensor) else state for n, state in states}
         return now | {key: attributes[name] for key, (attributes, name) in self._epochs().items()}
 
@@ -203,6 +204,6 @@ class _Worker:
         for number, generator in enumerate(self._generators()):
             if isinstance(state := saved.get(str(number)), str):
                 state = torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)
-            loader_state.set_generator_state(generator, state)
+            set_generator_state(generator, state)
         for key, (attributes, name) in self._epochs().items():
             attributes[name] = int(saved[key]) if key in saved else attributes[name]

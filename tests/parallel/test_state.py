@@ -1,0 +1,158 @@
+"""Runs that the package adds leave no trace in what a block holds, and a recomputation finds it as it was."""
+
+import collections
+import dataclasses
+import functools
+import operator
+import random
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from support import fabrics
+from support.models.plain import PLAN, WIDTH, Net, assert_same, tokens, world_mesh
+from support.ranks import alone, run
+from torch import nn
+
+from lightning_tp_ckpt import apply_tp_plan
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+    def __call__(self):
+        return grown(self)
+
+
+class Entries(dict):
+    scale = 1.0
+
+
+def grown(owner):
+    owner.scale = owner.scale * 1.1
+    return float(owner.scale)
+
+
+def grown_item(owner, key=0):
+    owner[key] *= 1.1
+    return float(owner[key])
+
+
+def closure(scale=1.0):
+    def grow():
+        nonlocal scale
+        return (scale := scale * 1.1)
+
+    return grow
+
+
+def grown_location(normal):
+    normal.loc = normal.loc * 1.1
+    return float(normal.loc)
+
+
+PLACES = {  # how to make some state, and how a block takes its next number from that
+    "object": (lambda: SimpleNamespace(scale=1.0), grown),
+    "slots": (Slotted, operator.call),
+    "method": (lambda: Slotted().__call__, operator.call),
+    "partial": (lambda: functools.partial(grown_item, [1.0]), operator.call),
+    "closure": (closure, operator.call),
+    "private": (lambda: SimpleNamespace(_inner=SimpleNamespace(_own=[1.0])), lambda held: grown_item(held._inner._own)),
+    "deep": (lambda: [[[[[[[[1.0]]]]]]]], lambda held: grown_item(held[0][0][0][0][0][0][0])),
+    "deque": (lambda: collections.deque([1.0]), grown_item),
+    "defaultdict": (lambda: collections.defaultdict(lambda: 1.0), grown_item),
+    "attribute of a dict": (Entries, grown),
+    "with a lock": (lambda: SimpleNamespace(scale=1.0, lock=threading.Lock()), grown),
+    "array": (lambda: np.ones(3), grown_item),
+    "tensor": (lambda: SimpleNamespace(pair=(torch.ones(1), None)), lambda held: grown_item(held.pair[0])),
+    "other module": (lambda: [nn.HuberLoss()], lambda held: grown_item(vars(held[0]), "delta")),
+    "distribution": (lambda: torch.distributions.Normal(1.0, 1.0), grown_location),
+    "Python's generator": (lambda: random.Random(0), random.Random.random),
+    "NumPy's generator": (lambda: np.random.default_rng(0), lambda held: held.random()),
+    "torch's generator": (lambda: torch.Generator().manual_seed(0), lambda held: float(torch.rand((), generator=held))),
+}
+
+
+class Counting(nn.Module):
+    def __init__(self, held, take):
+        super().__init__()
+        self.up, self.down, self.held, self.take = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), held, take
+
+    def forward(self, x, given=None):
+        return x + self.down(torch.tanh(self.up(x) * self.take(self.held if given is None else given)))
+
+
+class Giving(Net):
+    def forward(self, ids, given):
+        return self.head(functools.reduce(lambda x, block: block(x, given), self.blocks, self.embed(ids)))
+
+
+@pytest.mark.parametrize("is_given", [False, True], ids=["attribute", "argument"])
+@pytest.mark.parametrize(
+    "options",
+    [{"tp_plan": "auto"}, {"tp_plan": PLAN, "activation_checkpointing": True}],
+    ids=["proposed", "recomputed"],
+)
+def test_state_that_each_call_advances_is_as_on_one_device(options, is_given):
+    def main(_=None):
+        found = {}
+        for name, (make, take) in PLACES.items():
+            (model := Giving()).blocks = nn.ModuleList(Counting(None if is_given else make(), take) for _ in range(2))
+            model = (fabric := fabrics.launch(**options)).setup(model)
+            for _ in range(2):  # two passes come before each backward pass, and the arguments are gone by then
+                outputs = [model(tokens()[0], make() if is_given else None) for _ in range(2)]
+                fabric.backward(sum(output.square().mean() for output in outputs))
+            found[name] = fabrics.whole([parameter.grad for parameter in model.parameters()])
+        return found
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+FEATURES = []
+
+
+def collect(features):
+    FEATURES.append(features)
+
+
+class Collecting(Counting):
+    of_class = FEATURES
+
+    def forward(self, x):
+        self.take(self, hidden := torch.tanh(self.up(x)))
+        return x + self.down(hidden)
+
+
+class ByHelper(Counting):
+    def forward(self, x):
+        collect(hidden := torch.tanh(self.up(x)))
+        return x + self.down(hidden)
+
+
+@pytest.mark.parametrize("kind", [Collecting, ByHelper])
+def test_a_global_list_gets_all_features_and_none_from_the_check(kind):
+    def main(_=None):
+        model = Net()
+        model.blocks = nn.ModuleList(kind(None, lambda block, x: block.of_class.append(x)) for _ in range(2))
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), "auto")
+        model(tokens()[0])
+        sum(features.square().mean() for features in FEATURES).backward()
+        return [features.detach() for features in FEATURES], fabrics.whole(model.embed.weight.grad)
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+def test_a_hook_inside_a_recomputed_block_keeps_what_it_has_seen_of_both_runs():
+    def main(_):
+        fabric, sums = fabrics.launch(activation_checkpointing=True), []
+        model = fabric.setup(Net())
+        model.blocks[0].norm.register_forward_hook(lambda _, args, output: sums.append(output[0, 0, 0].item()))
+        fabric.backward(model(tokens()[0]).sum())
+        assert sums == sums[:1] * 2
+
+    run(2, main)
