@@ -11,6 +11,7 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 CPU = torch.device("cpu")
 
@@ -124,10 +125,10 @@ def is_stored_as_read(tensor: Tensor) -> bool:
 def is_plain(value: object) -> TypeGuard[Tensor]:
     """Tells whether this is a dense tensor whose memory holds its values. Only such a one may be seen as bytes.
 
-    The address of a wrapper, or of a meta, zero or freed tensor, points at nothing. That of a quantized, nested,
-    conjugated or negated one points at other numbers.
+    The address of a wrapper, or of a meta, lazy, zero or freed tensor, points at nothing. That of a quantized,
+    nested, conjugated or negated one points at other numbers.
     """
-    if not isinstance(value, Tensor) or is_wrapper(value) or not is_stored_as_read(value):
+    if not isinstance(value, Tensor) or is_wrapper(value) or not is_stored_as_read(value) or is_lazy(value):
         return False
     return bool(value.untyped_storage().data_ptr()) or not (value.numel() or value.is_meta)
 

@@ -66,7 +66,7 @@ def _filled(value: object, shape: Shape, dtype: torch.dtype) -> TensorSource:
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> TensorSource:
-    return _filled(False, shape, dtype)
+    return _filled(InMemoryTensor(torch.zeros((), dtype=dtype, device="cpu")), shape, dtype)  # FP4 has no `full`
 
 
 def _copy(shape: Shape, dtype: torch.dtype, source: TensorSource, /, **_: object) -> TensorSource:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.memory import CPU, is_wrapper
 from lightning_tp_ckpt._base.trees import Path, freeze, tensors_in, thaw
-from lightning_tp_ckpt._deferred.tensor import DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import DeferredTensor, has_extras, is_dense_tensor
 from lightning_tp_ckpt._sharding.dtensors import shard_whole
 from lightning_tp_ckpt._sharding.layout import local, locate
 
@@ -22,6 +22,11 @@ def is_bare(value: Any) -> bool:
     """Tells whether this is a dense tensor, perhaps sharded or deferred, that its shape, dtype and values describe."""
     kind = type(value._local_tensor if isinstance(value, DTensor) else value)
     return kind is DeferredTensor or ((kind is Tensor or issubclass(kind, nn.Parameter)) and is_dense_tensor(value))
+
+
+def is_only_values(tensor: Tensor) -> bool:
+    """Tells whether a save may write a bare tensor in its place. Else torch's own way of pickling it keeps more."""
+    return is_bare(tensor) and not (type(tensor) in (Tensor, nn.Parameter) and has_extras(tensor))
 
 
 def is_cut(tensor: Tensor) -> bool:

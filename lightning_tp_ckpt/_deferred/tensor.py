@@ -8,13 +8,13 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_tp_ckpt._base.memory import CPU, allocate, is_wrapper
+from lightning_tp_ckpt._base.memory import CPU, allocate, is_parameter, is_wrapper
 from lightning_tp_ckpt._deferred import operators, sources, views
 from lightning_tp_ckpt._deferred.sources import FileTensor, InMemoryTensor, LiveTensor, PublishedTensor, TensorSource
 from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense
@@ -22,6 +22,7 @@ from lightning_tp_ckpt._sharding.boxes import Box, Shape, is_dense
 DATA: Any = vars(torch._C.TensorBase)["data"]
 """torch's own `data` attribute."""
 torch_swap_tensors = torch.utils.swap_tensors  # torch's own, also while `intercepting`
+_OWN_ATTRIBUTES = frozenset({"deferred", "_whole_shape", "_is_param"})
 _KEEP_BYTES = 2**20  # a storage up to this size keeps its values once it was asked for some
 
 
@@ -59,6 +60,28 @@ class DeferredStorage:
         self.source, self.scope = source, scope
         self.values: Tensor | None = None
         self.edited = False
+
+
+class Extras(NamedTuple):
+    """What `torch.save` keeps of a tensor besides its values."""
+
+    is_parameter: bool
+    requires_grad: bool
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Extras":
+        attributes = {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+        return Extras(is_parameter(tensor), tensor.requires_grad, attributes)
+
+    def put_on(self, tensor: Tensor) -> Tensor:
+        tensor = nn.Parameter(tensor, False) if self.is_parameter else tensor
+        vars(tensor).update(self.attributes)
+        return tensor.requires_grad_() if self.requires_grad else tensor
+
+
+def has_extras(tensor: Tensor) -> bool:
+    return tensor.requires_grad or is_parameter(tensor) or not vars(tensor).keys() <= _OWN_ATTRIBUTES
 
 
 class DeferredTensor(Tensor):
@@ -148,7 +171,7 @@ class DeferredTensor(Tensor):
         """Turns this very object into `ordinary`, so that whoever has kept it keeps an ordinary tensor."""
         self.deferred.scope.remove(self)
         try:
-            torch_swap_tensors(self, self._dressed(ordinary.detach(), self._attributes()))
+            torch_swap_tensors(self, Extras.of(self).put_on(ordinary.detach()))
         except RuntimeError:  # refused while it is referred to weakly or from C++; it then goes on forwarding
             self.rebind(ordinary)
 
@@ -165,16 +188,6 @@ class DeferredTensor(Tensor):
             storage.values, storage.edited = flat, True
         DATA.__set__(self, other.detach())
         self.deferred, self._whole_shape = storage, None
-
-    def _attributes(self) -> dict[str, Any]:
-        """Returns what others have set on this object."""
-        return {key: value for key, value in vars(self).items() if key not in ("deferred", "_whole_shape", "_is_param")}
-
-    def _dressed(self, new: Tensor, attributes: dict[str, Any]) -> Tensor:
-        """Makes a copy of this tensor a Parameter, or trainable, if this one is."""
-        new = nn.Parameter(new, False) if isinstance(self, nn.Parameter) else new
-        vars(new).update(attributes)
-        return new.requires_grad_() if self.requires_grad else new
 
     def _on(self, memory: torch.UntypedStorage) -> Tensor:
         shape, stride, offset = self.geometry()
@@ -221,16 +234,16 @@ class DeferredTensor(Tensor):
         return self if cls is Tensor else self.real_view().as_subclass(cls)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._dressed(self.evaluated(), self._attributes()).__reduce_ex__(2)
+        return Extras.of(self).put_on(self.evaluated()).__reduce_ex__(2)
 
     def __copy__(self) -> Tensor:
-        return self._dressed(self.shaped_as(self, self.deferred, self.device), self._attributes())
+        return Extras.of(self).put_on(self.shaped_as(self, self.deferred, self.device))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if (storage := memo.get(id(self.deferred))) is None:
             storage = memo[id(self.deferred)] = copy.copy(self.deferred)
             storage.values = None if storage.values is None else storage.values.clone()
-        return self._dressed(self.shaped_as(self, storage, self.device), copy.deepcopy(self._attributes(), memo))
+        return copy.deepcopy(Extras.of(self), memo).put_on(self.shaped_as(self, storage, self.device))
 
     def __format__(self, specification: str) -> str:
         return format(self.evaluated(), specification) if not self.ndim else super().__format__(specification)
@@ -261,7 +274,7 @@ def is_dense_tensor(value: object) -> bool:
     own = value._local_tensor if isinstance(value, DTensor) else value
     if type(own) is DeferredTensor:
         return True
-    if not isinstance(own, Tensor) or is_wrapper(own):
+    if not isinstance(own, Tensor) or is_wrapper(own) or nn.parameter.is_lazy(own):
         return False
     return own.layout is torch.strided and not (own.is_quantized or own.is_nested)
 

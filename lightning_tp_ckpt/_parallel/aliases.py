@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.parameter import is_lazy
 
 from lightning_tp_ckpt._base.memory import is_plain
 from lightning_tp_ckpt._base.names import named_tensors
@@ -12,7 +11,7 @@ from lightning_tp_ckpt._sharding.layout import local
 
 def aliases_in(model: nn.Module) -> list[tuple[str, str]]:
     """Names pairs of different parameters or buffers that have an element in common."""
-    tensors = [(name, t) for name, t in named_tensors(model).items() if not is_lazy(t) and is_plain(t) and t.numel()]
+    tensors = [(name, t) for name, t in named_tensors(model).items() if is_plain(t) and t.numel()]
     pairs, end, widest = [], 0, ("", Tensor())
     for name, tensor in sorted(tensors, key=lambda entry: entry[1].data_ptr()):
         if (start := tensor.data_ptr()) < end and tensor is not widest[1]:

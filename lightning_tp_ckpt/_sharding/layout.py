@@ -214,7 +214,7 @@ def _locate(
 def local(tensor: Tensor) -> Tensor:
     """Returns this rank's own elements, outside autograd."""
     tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    return tensor.detach() if tensor.requires_grad else tensor
+    return tensor.detach() if tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor) else tensor
 
 
 def settled(tensor: DTensor) -> DTensor:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.models.plain import PLAN, Net, SelfSharding, assert_same, fit, saved, shard, trainer, weights
 from support.ranks import alone, run
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from lightning_tp_ckpt import CheckpointError, TensorParallelStrategy, load_checkpoint
@@ -43,6 +44,53 @@ def test_a_sharded_submodule_among_the_hyperparameters_is_saved_unsharded():
         model = Keeping.load_from_checkpoint(name, weights_only=False)
         fit(model, ckpt_path=name, weights_only=False, max_epochs=2)
         assert_same(weights(model), weights(truth), 1e-5)
+
+
+class Noting(Net):
+    """Keeps tensors of its own in the checkpoint, and has parameters and buffers of unusual kinds."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.unused = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+        self.sparse = nn.Parameter((torch.eye(2) * value).to_sparse())
+        self.register_buffer("packed", torch.full((2,), value, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+
+    def on_save_checkpoint(self, checkpoint):
+        noted, parameter = torch.ones(2), nn.Parameter(torch.ones(2), requires_grad=False)
+        noted.unit, parameter.scales = "metres", {"first": torch.full((1,), 3.0)}
+        checkpoint["own"] = [torch.zeros(1, requires_grad=True), noted, parameter]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.own = checkpoint["own"]
+
+
+@pytest.mark.parametrize("options", [{}, {"save_distributed_checkpoint": True}, {"async_save": True}], ids=str)
+def test_tensors_come_back_with_all_that_torch_keeps_of_them(options):
+    def main(rank=None):
+        name, strategy = f"{rank is None}.ckpt", {"tp_plan": PLAN} | options
+        fit(Noting(2), strategy, save=name, max_steps=1)
+        fit(model := Noting(0), strategy, ckpt_path=name, weights_only=False, max_steps=2)
+        own = [(type(tensor), tensor.requires_grad, tensor.tolist(), repr(vars(tensor))) for tensor in model.own]
+        return own, model.sparse.to_dense().tolist(), model.packed.view(torch.uint8).tolist(), repr(model.unused)
+
+    assert run(2, main) == [alone(main)] * 2
+
+
+def test_a_trainable_tensor_in_a_file_of_plain_data_stays_trainable():
+    class Tempered(Net):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["log_temperature"] = torch.zeros(1, requires_grad=True)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.log_temperature = checkpoint["log_temperature"]
+
+    def main(_):
+        fit(model := Tempered(), {"tp_plan": PLAN}, ckpt_path="a.ckpt", max_steps=2)
+        model.log_temperature.exp().backward()
+        return model.log_temperature.grad.item()
+
+    fit(Tempered(), save="a.ckpt", max_steps=1)
+    assert run(2, main) == [1, 1]
 
 
 def test_a_model_that_is_only_connected_is_saved():

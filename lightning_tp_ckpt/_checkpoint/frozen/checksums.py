@@ -26,7 +26,7 @@ _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85, 0x5851F42D4C957F2D)
 
 
 def can_sum(tensor: object) -> TypeGuard[Tensor]:
-    if not (isinstance(tensor, Tensor) and is_dense_tensor(tensor)) or torch.nn.parameter.is_lazy(tensor):
+    if not (isinstance(tensor, Tensor) and is_dense_tensor(tensor)):
         return False
     is_pending = isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
     return not is_pending and tensor.itemsize in _INTEGERS and is_plain(local(tensor))

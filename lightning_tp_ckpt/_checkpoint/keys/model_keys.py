@@ -55,7 +55,7 @@ class ModelKeys:
         self.own: dict[str, Entry] = {}
         ties: dict[Hashable, str] = {}
         for name, value in self.tensors.items():
-            if is_dense_tensor(value) and not nn.parameter.is_lazy(value) and not name.endswith("_extra_state"):
+            if is_dense_tensor(value) and not name.endswith("_extra_state"):
                 tie = ties.setdefault(memory_key(value), name)
                 self.own[name] = Entry(tie, tuple(value.shape), value.requires_grad)
             else:

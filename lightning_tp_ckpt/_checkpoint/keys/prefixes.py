@@ -91,7 +91,7 @@ def _best_shifts(names: set[str], model_keys: Collection[str], fit: Callable[[Sh
 def _fit(entries: list[Named], keys: ModelKeys, models: Sequence[PublishedModel]) -> _Fit:
     state = {entry.name: entry.value for entry in entries}
     known = [name for name in state if name in keys.all]
-    fitting = sum(keys.all[name].shape in (None, getattr(state[name], "shape", ())) for name in known)
+    fitting = sum(keys.all[n].shape is None or keys.all[n].shape == getattr(state[n], "shape", ()) for n in known)
     exact = (
         fitting == len(known)
         and all(name in keys.all or any(model.may_hold(name) for model in models) for name in state)

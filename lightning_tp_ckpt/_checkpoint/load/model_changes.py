@@ -14,7 +14,6 @@ from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, as
 from lightning_tp_ckpt._parallel import meta
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
-from lightning_tp_ckpt._sharding.layout import local
 
 
 def apply_recording(
@@ -63,8 +62,8 @@ def _settle(change: Change, recording: Recording, device: torch.device) -> tuple
         original.materialize(after.shape, device if original.data.is_meta else None)
         return original, InMemoryTensor(after)
     if original is not None and not isinstance(after, DeferredTensor):  # such as a subclass or a sparse buffer
-        with torch.no_grad():
-            local(original).copy_(after)
+        with torch.no_grad():  # not into a detached alias, since such a `copy_` may replace the inner tensors
+            (original._local_tensor if isinstance(original, DTensor) else original).copy_(after)
         return original, None
     if original is None:  # the load code assigned a tensor of its own
         fits_sharding = isinstance(before, DTensor) and not isinstance(after, DTensor) and is_dense_tensor(after)

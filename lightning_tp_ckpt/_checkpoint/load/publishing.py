@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.errors import CheckpointError
-from lightning_tp_ckpt._base.memory import is_parameter
 from lightning_tp_ckpt._base.trees import freeze, thaw
 from lightning_tp_ckpt._checkpoint.load.whole_tensors import LiveGathers
 from lightning_tp_ckpt._comm.control.group import ControlGroup
@@ -22,7 +21,9 @@ from lightning_tp_ckpt._deferred.tensor import (
     DeferredScope,
     DeferredStorage,
     DeferredTensor,
+    Extras,
     as_source,
+    has_extras,
     is_ordinary,
     source_of,
 )
@@ -33,11 +34,11 @@ SMALL_BYTES = 2**20
 _GENERATOR_BYTES, _ALL_SMALL_BYTES = 2**16, 8 * 2**20
 
 _Geometry = tuple[Shape, Shape, int]
-_Row = tuple[InMemoryTensor | tuple[int, Shape, torch.dtype], _Geometry | None, bool | None]
+_Row = tuple[InMemoryTensor | tuple[int, Shape, torch.dtype], _Geometry | None]
 """A tensor as it travels, in plain tuples, which pickle several times as fast as named ones.
 
 First come its values, or else the fields of its storage's `PublishedTensor`, in one tuple that its aliases share. Then
-its shape, strides and offset, unless it is all of that storage. Last is `requires_grad`, if it is a `Parameter`.
+its shape, strides and offset, unless it is all of that storage.
 """
 
 
@@ -67,7 +68,7 @@ class Publisher:
         frame, rows = self._control.from_root(lambda: self._pack(tree, bulk(tree)))
         storages: dict[int, DeferredStorage] = {}
         tensors = []
-        for data, geometry, trainable in rows:
+        for data, geometry in rows:
             if isinstance(data, InMemoryTensor):
                 tensor = data.values
             else:
@@ -75,7 +76,7 @@ class Publisher:
                     storage = storages[id(data)] = DeferredStorage(PublishedTensor(*data), self.scope)
                 shape, stride, offset = geometry or (storage.source.shape, None, 0)
                 tensor = DeferredTensor.over(storage, shape, stride, offset, storage.source.dtype)
-            tensors.append(tensor if trainable is None else nn.Parameter(tensor, trainable))
+            tensors.append(tensor)
         return thaw(frame, tensors)
 
     def publish_unless_equal(self, tree: object, bulk: Callable[[Any], Collection[int]]) -> Any:
@@ -102,9 +103,9 @@ class Publisher:
         def picked(tensor: Tensor) -> Tensor | None:
             if isinstance(tensor, DTensor):
                 raise CheckpointError("a DTensor was put where only whole tensors can be loaded")
-            return tensor if type(tensor) is DeferredTensor or is_ordinary(tensor) else None
+            return tensor if _travels(tensor) and not has_extras(tensor) else None
 
-        frame, tensors = freeze(tree, picked)
+        frame, tensors = freeze(tree, picked, _reduce)
         small = _small(tensors, bulk)
         values = self._reader.read_whole(self.resolved(as_source(tensor)) for tensor in small)
         inline = dict(zip(map(id, small), map(InMemoryTensor, values), strict=True))
@@ -112,12 +113,12 @@ class Publisher:
         rows: list[_Row] = []
         for tensor in tensors:
             if id(tensor) in inline:
-                rows.append((inline[id(tensor)], None, _trainable(tensor)))
+                rows.append((inline[id(tensor)], None))
                 continue
             key, source, geometry = _as_view(tensor)
             if key not in storages:
                 storages[key] = self._number(source), source.shape, source.dtype
-            rows.append((storages[key], geometry, _trainable(tensor)))
+            rows.append((storages[key], geometry))
         return frame, rows
 
     def _number(self, source: TensorSource) -> int:
@@ -139,21 +140,25 @@ class Publisher:
 def _digest(tree: object) -> bytes | None:
     """Returns a digest of the tree, or `None` unless each tensor in it is still a whole published one."""
 
-    def token(tensor: Tensor) -> tuple[int, bool | None]:
+    def token(tensor: Tensor) -> int | None:
         source = source_of(tensor)
         if type(source) is not PublishedTensor:
             raise LookupError
-        return source.number, _trainable(tensor)
+        return None if has_extras(tensor) else source.number
 
     try:
-        return hashlib.sha256(pickle.dumps(freeze(tree, token))).digest()
+        return hashlib.sha256(pickle.dumps(freeze(tree, token, _reduce))).digest()
     except Exception:  # also if it cannot be pickled, which matters on rank 0 alone
         return None
 
 
-def _trainable(tensor: Tensor) -> bool | None:
-    """Returns `requires_grad` of a `Parameter`, and `None` for any other tensor."""
-    return tensor.requires_grad if is_parameter(tensor) else None
+def _travels(tensor: Tensor) -> bool:
+    return type(tensor) is DeferredTensor or is_ordinary(tensor)
+
+
+def _reduce(tensor: Tensor) -> Any:
+    """Parts a tensor's values from its extras. One that is not dense is pickled in torch's own way."""
+    return (Extras.put_on, (Extras.of(tensor), tensor.detach())) if _travels(tensor) else NotImplemented
 
 
 def _small(tensors: list[Tensor], bulk: Collection[int]) -> list[Tensor]:

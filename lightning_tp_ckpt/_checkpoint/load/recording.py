@@ -97,7 +97,7 @@ class Recording:
         for prefix, module in prefixed_modules(self._model):
             for table in _tables([module]):
                 for name, now in table.items():
-                    if now is None or is_dense_tensor(now):
+                    if now is None or is_dense_tensor(now) or nn.parameter.is_lazy(now):
                         continue
                     what = f"{prefix}{name} is a {describe_kind(now)}"
                     if now.is_meta:

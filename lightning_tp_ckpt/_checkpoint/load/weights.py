@@ -214,7 +214,7 @@ class WeightLoad:
         if wrong := [key for key, value in held.items() if isinstance(value, DTensor) or value.is_meta]:
             raise CheckpointError(f"{wrong[0]} is a meta tensor or a DTensor, and has no whole value to load")
         tensors = named_tensors(self.model).values()
-        memory = {memory_key(t)[0] for t in tensors if is_dense_tensor(t) and not nn.parameter.is_lazy(t)}  # type: ignore[index]
+        memory = {memory_key(t)[0] for t in tensors if is_dense_tensor(t)}  # type: ignore[index]
         copies = {key: value.clone() for key, value in held.items() if memory_key(value)[0] in memory}  # type: ignore[index]
         return with_versions(state | copies, versions_of(state))
 

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_tp_ckpt._base.memory import allocate, byte_view
 from lightning_tp_ckpt._checkpoint.save.manifest import SaveManifest
 from lightning_tp_ckpt._comm.control.group import ControlGroup
-from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, reduce_whole
+from lightning_tp_ckpt._deferred.subclasses import is_cut, is_only_values, reduce_whole
 from lightning_tp_ckpt._formats.torch.writing import torch_writer
 from lightning_tp_ckpt._formats.writer import FileLayout, SaveRequest, WriteItem, Writer
 from lightning_tp_ckpt._storage.files import Location
@@ -70,7 +70,7 @@ class MemorySink(Sink):
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, obj: object) -> int | None:
-                if isinstance(obj, Tensor) and (is_bare(obj) or is_cut(obj)):
+                if isinstance(obj, Tensor) and (is_only_values(obj) or is_cut(obj)):
                     obj = manifest.item_for(obj)
                 return items.setdefault(obj, len(items)) if isinstance(obj, WriteItem) else None
 

@@ -14,7 +14,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import in_units, log
 from lightning_tp_ckpt._base.memory import row_major
 from lightning_tp_ckpt._deferred import sources
-from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, reduce_whole
+from lightning_tp_ckpt._deferred.subclasses import is_cut, is_only_values, reduce_whole
 from lightning_tp_ckpt._formats.budget import is_affordable
 from lightning_tp_ckpt._formats.writer import ItemFor, WriteItem
 from lightning_tp_ckpt._sharding.layout import local
@@ -85,14 +85,12 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, nn.Module):
             return _reduce_unsharded(obj)
-        if isinstance(obj, Tensor) and not is_bare(obj):
+        if isinstance(obj, Tensor) and not is_only_values(obj):
             if not is_cut(obj):
                 return reduce_whole(obj)
             rebuild, arguments = self.reducer_override(self._item_for(obj))
             return torch._tensor._rebuild_from_type_v2, (rebuild, type(own := local(obj)), arguments, vars(own))
         if isinstance(obj, Tensor):
-            if type(obj) is nn.Parameter:
-                return NotImplemented  # it reduces to its data, which comes back here
             if isinstance(obj, nn.Parameter):
                 return torch._utils._rebuild_parameter, (self._item_for(obj), obj.requires_grad, OrderedDict())
             obj = self._item_for(obj)

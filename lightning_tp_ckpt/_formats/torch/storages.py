@@ -56,10 +56,11 @@ class FileTensors:
                 return DeferredTensor.over(storage, extents, None, 0, dtype)
         return DeferredTensor.over(storage, shape, stride, offset, dtype)
 
-    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape, *_: object) -> Tensor:
+    def from_reference(self, reference: Any, offset: int, shape: Shape, stride: Shape, trains: Any, _: Any) -> Tensor:
         """Takes the arguments of torch's `_rebuild_tensor_v2`, with a storage's reference in the storage's place."""
         _kind, dtype, key, _device, count = reference
-        return self.tensor(key, int.__mul__(count, dtype.itemsize), dtype, offset, shape, stride)
+        tensor = self.tensor(key, int.__mul__(count, dtype.itemsize), dtype, offset, shape, stride)
+        return tensor.requires_grad_() if trains else tensor
 
     def persistent_load(self, reference: Any) -> torch.TypedStorage:
         """Gives torch's unpickler a storage on the meta device, which only stands for its key.

@@ -119,7 +119,7 @@ class _Trial(_Sealed):
         return _STORAGE
 
     def __call__(self, storage: Any, offset: Any, shape: Any, stride: Any, requires_grad: Any, hooks: Any) -> _Sealed:
-        if storage is not _STORAGE:
+        if storage is not _STORAGE or type(requires_grad) is not bool:
             raise pickle.UnpicklingError
         self.unused_storages -= 1
         return _TENSOR

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
@@ -23,7 +24,7 @@ from lightning_tp_ckpt._sharding.layout import allocate_like, copy_share, local
 from lightning_tp_ckpt._trainer.compat import loop_logs
 from lightning_tp_ckpt._trainer.resume.attributes import mark
 from lightning_tp_ckpt._trainer.resume.position import Position
-from lightning_tp_ckpt._trainer.resume.values import MAX_ELEMENTS, Differ, is_data, unpacked
+from lightning_tp_ckpt._trainer.resume.values import MAX_ELEMENTS, Differ, checksum, is_data, unpacked
 from lightning_tp_ckpt._training.clipping import parameters_of
 from lightning_tp_ckpt._training.gradient_driver import driver_of
 from lightning_tp_ckpt._training.metrics import named_metrics
@@ -61,7 +62,7 @@ class StepState:
             prefix + name: buffer
             for prefix, module in self._owners
             for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            if buffer is not None and not is_lazy(buffer) and name not in module._non_persistent_buffers_set
         }
 
     def _metric_states(self, without: Sequence[object] = ()) -> Saved:
@@ -106,7 +107,7 @@ class StepState:
         for name in earlier.keys() & live.keys():
             if not isinstance(before := earlier[name], Tensor):
                 lost += [name] * (before != mark(live[name]))
-            elif before.shape != local(live[name]).shape or not torch.equal(before.cpu(), local(live[name]).cpu()):
+            elif before.shape != local(live[name]).shape or checksum(before) != checksum(live[name]):
                 buffers[name] = before
         kept = {name: metric for name, metric in metrics.items() if name not in lost}
         return {"metrics": kept, "buffers": dict(sorted(buffers.items())), "lost": sorted(lost)}
