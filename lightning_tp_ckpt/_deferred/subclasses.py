@@ -26,7 +26,7 @@ def is_bare(value: Any) -> bool:
 
 def is_only_values(tensor: Tensor) -> bool:
     """Tells whether a save may write a bare tensor in its place. Else torch's own way of pickling it keeps more."""
-    return is_bare(tensor) and not (type(tensor) in (Tensor, nn.Parameter) and has_extras(tensor))
+    return is_bare(tensor) and (isinstance(tensor, DTensor | DeferredTensor) or not has_extras(tensor))
 
 
 def is_cut(tensor: Tensor) -> bool:

@@ -26,7 +26,8 @@ from lightning_tp_ckpt._checkpoint.load import user_loads
 from lightning_tp_ckpt._checkpoint.load.filling import ReadItem
 from lightning_tp_ckpt._checkpoint.load.session import LoadSession
 from lightning_tp_ckpt._checkpoint.optimizer.matching import reordered
-from lightning_tp_ckpt._deferred.tensor import as_source
+from lightning_tp_ckpt._deferred.subclasses import stored_tensors
+from lightning_tp_ckpt._deferred.tensor import as_source, is_dense_tensor
 from lightning_tp_ckpt._fabric import rank_states
 from lightning_tp_ckpt._fabric.state import (
     ABSENT,
@@ -181,7 +182,7 @@ def _absent_from(tree: object, asked: list[list[Path]]) -> list[Path]:
 
 
 def _warn_if_large(remainder: State) -> None:
-    if (size := sum(tensor.numel() * tensor.itemsize for _, tensor in tensors_in(remainder))) > _LARGE_REMAINDER:
+    if (size := sum(t.nbytes for _, t in stored_tensors(remainder) if is_dense_tensor(t))) > _LARGE_REMAINDER:
         log.warning(
             f"fabric.load returns what its state does not name ({format_list(remainder)}), which takes "
             f"{in_units(size)} on every rank. To read the model alone, use fabric.load_raw."
