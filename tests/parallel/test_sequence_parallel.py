@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_tp_ckpt import apply_tp_plan
 
+NEWER_COMPILER = pytest.mark.skipif(torch.__version__ < "2.12", reason="a limit that docs/reference.md lists")
 IDS = torch.tensor([[3, 1, 4, 15, 9, 2, 6]])
 MLP = {"up": "colwise", "down": "rowwise"}
 as_unsharded = functools.partial(assert_as_unsharded, sequence_parallel=True)
@@ -250,7 +251,7 @@ def test_a_block_that_cannot_take_it_says_so():
 
 @pytest.mark.slow
 @pytest.mark.traced
-@pytest.mark.parametrize("variant", ["plain", "lora", "experts"])
+@pytest.mark.parametrize("variant", ["plain", pytest.param("lora", marks=NEWER_COMPILER), "experts"])
 def test_compiled_blocks_take_any_length_and_keep_no_gathered_input(variant):
     model = tiny_model("mixtral" if variant == "experts" else "llama", vocab_size=50).train()
     model.set_experts_implementation("batched_mm")
@@ -295,6 +296,7 @@ def test_a_compiled_blocks_output_may_get_its_gradient_from_code_that_gathers_it
 
 @pytest.mark.slow
 @pytest.mark.traced
+@NEWER_COMPILER
 def test_like_blocks_share_one_graph_with_adapters_and_recomputation_inside_it():
     def prepare(model):
         def backend(graph, inputs):

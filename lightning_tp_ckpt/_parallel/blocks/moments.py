@@ -59,6 +59,7 @@ class Moment:
         hooks = {id(hook) for table in filter(None, tables) for hook in table.values()}
         self._read = functools.partial(_state_of, block, set(map(id, modules)), hooks)
         self._trainable = [(p, p.requires_grad) for m in modules for p in m._parameters.values() if p is not None]
+        self._unfilled = [m._buffers for m in modules if isinstance(m, LazyModuleMixin)]  # until the first run
         self._roots += [value for value in whole if type(value) not in SCALARS]
         self._state: EarlierState | None = EarlierState(self._roots, self._read, most=_MOST_ITEMS)
         given, numbers = list[Tensor](), {id(tensor): number for number, tensor in enumerate(inputs)}
@@ -94,7 +95,9 @@ class Moment:
                 "have passed, since its forward pass. Run the backward pass sooner, or do not recompute."
             )
         with self._state.revisited(self._roots), contextlib.ExitStack() as undo:
-            self._given[:] = inputs
+            if self._unfilled:
+                undo.enter_context(EarlierState(self._unfilled).revisited(self._unfilled))
+            self._given[:] = map(_apart, inputs)
             undo.callback(self._given.clear)
             undo.callback(_Process.now().restore)
             self._process.restore()
@@ -103,6 +106,12 @@ class Moment:
                     undo.callback(setattr, parameter, "requires_grad", not was_trainable)
                     parameter.requires_grad = was_trainable
             yield undo.enter_context(self._arguments.revisited())[0]
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """Detaches an input, or a hook that the block registers on it would see the gradient twice."""
+    is_bare = type(tensor) is Tensor and not vars(tensor)
+    return tensor.detach().requires_grad_() if is_bare and tensor.requires_grad else tensor
 
 
 def _state_of(block: nn.Module, inside: set[int], hooks: set[int], node: Any, most: int) -> Table | None:

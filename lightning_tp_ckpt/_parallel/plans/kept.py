@@ -29,9 +29,11 @@ class KeptValues:
 
     def __init__(self, root: nn.Module, arguments: object, blocks: Sequence[Block], trains: bool) -> None:
         cut = [block for block in blocks if len(block.members) > 1]
-        self._is_proposed = {module: block.is_proposed for block in cut for module in modules_in(block.module)}
+        # By id, since a metric's hash changes with its state.
+        proposed = {id(m): block.is_proposed for block in cut for m in modules_in(block.module)}
         self._root, self._arguments, self._trains = root, arguments, trains
-        self._modules = [(prefix, module) for prefix, module in prefixed_modules(root) if module in self._is_proposed]
+        self._modules = [(prefix, m, proposed[id(m)]) for prefix, m in prefixed_modules(root) if id(m) in proposed]
+        self._is_cut, self._is_proposed = id(root) in proposed, proposed.get(id(root), False)
         self._before = {(how, name): (value, _version(value)) for how, name, value, _ in self._held()}
 
     def written(self, result: object, losses: Sequence[Tensor]) -> Iterator[tuple[tuple[str, str], Tensor]]:
@@ -41,7 +43,7 @@ class KeptValues:
             losses: All that the call has computed and that are still held, as by a global.
         """
         found = list(self._held())
-        if self._root in self._is_proposed:
+        if self._is_cut:
             found += self._returned(result)
             known = set(map(id, (*tensors_of(result), *(value for _, _, value, _ in found))))
             for number, loss in enumerate(loss for loss in losses if id(loss) not in known):
@@ -54,21 +56,21 @@ class KeptValues:
                     yield (how, name), tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
 
     def _held(self) -> Iterator[_Found]:
-        for prefix, module in self._modules:
+        for prefix, module, is_proposed in self._modules:
             own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
             for name, value in (*own.items(), *module._buffers.items()):
                 for number, item in enumerate([value] if type(value) is float else tensors_of(value)):
                     path = unwrapped(prefix + name) + f"[{number}]" * bool(number)
-                    yield KEPT, path, item, self._is_proposed[module]
-        if self._root in self._is_proposed:
+                    yield KEPT, path, item, is_proposed
+        if self._is_cut:
             roots = {"its arguments": self._arguments, "its own": self._root, "the variable": variables_of(self._root)}
             for place, tensor in walk(roots, Tensor, _unless_cache, max_depth=DEPTH):
                 if _is_dense(tensor):
-                    name, is_proposed = dotted(place), self._is_proposed[self._root]
+                    name = dotted(place)
                     if self._trains and not _KEYS_AND_VALUES.search(name):
-                        yield KEPT, name, tensor, is_proposed
+                        yield KEPT, name, tensor, self._is_proposed
                     else:
-                        yield LEFT, f"{name} {list(tensor.shape)}", tensor, is_proposed
+                        yield LEFT, f"{name} {list(tensor.shape)}", tensor, self._is_proposed
 
     def _returned(self, result: object) -> Iterator[_Found]:
         """Yields the numbers in a result, and the tensors in objects that cannot be rebuilt with whole ones."""
@@ -80,7 +82,7 @@ class KeptValues:
 
         for place, value in walk({"its result": result}, object, members, max_depth=DEPTH):
             if type(value) is float or (_is_dense(value) and id(value) not in known):
-                yield KEPT, dotted(place), value, self._is_proposed[self._root]
+                yield KEPT, dotted(place), value, self._is_proposed
 
 
 def _unless_cache(node: object) -> Iterable[tuple[Hashable, object]]:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from support import fabrics
 from support.models.plain import PLAN, WIDTH, Net, assert_same, tokens, world_mesh
 from support.ranks import alone, run
@@ -156,3 +157,36 @@ def test_a_hook_inside_a_recomputed_block_keeps_what_it_has_seen_of_both_runs():
         assert sums == sums[:1] * 2
 
     run(2, main)
+
+
+class Halving(nn.Identity):
+    def forward(self, x):
+        if x.requires_grad:
+            x.register_hook(lambda grad: grad / 2)
+        return x
+
+
+class Measuring(nn.Module):
+    """A metric's hash changes with its state."""
+
+    def __init__(self):
+        super().__init__()
+        self.metrics = nn.ModuleList(torchmetrics.CatMetric() for _ in range(20))
+
+    def forward(self, x):
+        for metric in self.metrics:
+            metric.update(x.detach().flatten()[:2])
+        return x * len(self.metrics[0].value)
+
+
+@pytest.mark.parametrize("make", [Halving, Measuring, nn.LazyBatchNorm1d])
+def test_a_checked_and_recomputed_block_runs_each_effect_once(make):
+    def main(_=None):
+        for block in (model := Net()).blocks:
+            block.norm = make()
+        model = (fabric := fabrics.launch(activation_checkpointing=True)).setup(model)
+        for batch in tokens(2):
+            fabric.backward(model(batch).square().mean())
+        return fabrics.whole([model.embed.weight.grad, list(model.buffers())])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
