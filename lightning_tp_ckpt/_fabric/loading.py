@@ -27,7 +27,7 @@ from lightning_tp_ckpt._checkpoint.load.filling import ReadItem
 from lightning_tp_ckpt._checkpoint.load.session import LoadSession
 from lightning_tp_ckpt._checkpoint.optimizer.matching import reordered
 from lightning_tp_ckpt._deferred.subclasses import stored_tensors
-from lightning_tp_ckpt._deferred.tensor import as_source, is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import Extras, as_source, is_dense_tensor
 from lightning_tp_ckpt._fabric import rank_states
 from lightning_tp_ckpt._fabric.state import (
     ABSENT,
@@ -208,7 +208,7 @@ def _shard_as_now(tree: State, state: State) -> list[ReadItem]:
             if not any(placement.is_partial() for placement in like.placements):
                 new = allocate_state(like, saved.shape, saved.dtype)
                 items.append(ReadItem(as_source(saved), new))
-                sharded[id(saved)] = nn.Parameter(new, saved.requires_grad) if isinstance(saved, nn.Parameter) else new
+                sharded[id(saved)] = Extras.of(saved).put_on(new)
         if sharded:
             tree[key] = map_tensors(tree[key], lambda tensor: sharded.get(id(tensor), tensor))
     return items

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_tp_ckpt._base.memory import CPU, Arena, describe_kind, is_parameter
+from lightning_tp_ckpt._base.memory import CPU, Arena, describe_kind
 from lightning_tp_ckpt._base.names import parameter_names
 from lightning_tp_ckpt._base.trees import Path, children, dotted, map_tensors, tensors_in
 from lightning_tp_ckpt._checkpoint.optimizer.matching import TORCH_KEYS, has_torch_structure, listed_ids, misfit
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut
-from lightning_tp_ckpt._deferred.tensor import is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import Extras, has_extras, is_dense_tensor
 from lightning_tp_ckpt._parallel.optimizer_state import allocate_state
 from lightning_tp_ckpt._sharding.dtensors import shard_whole
 from lightning_tp_ckpt._sharding.layout import local, place_key, sharded_dim, wrap
@@ -92,7 +92,7 @@ class StateAllocator:
                 place = place[:-1]
             if is_bare(saved) and not saved.is_meta:
                 to_fill.append((saved, tensor := self._unfilled(saved, path, owner)))
-                new[id(saved)] = nn.Parameter(tensor, saved.requires_grad) if is_parameter(saved) else tensor
+                new[id(saved)] = Extras.of(saved).put_on(tensor) if has_extras(saved) else tensor
             else:
                 new[id(saved)] = _in_own_type(saved, dotted(path), owner)
         return map_tensors(state, lambda saved: new.get(id(saved), saved)), to_fill
