@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.memory import is_parameter, version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
-from lightning_tp_ckpt._base.state import SCALARS, Table, set_state, state_of, variables_of
+from lightning_tp_ckpt._base.state import MOST_ITEMS, SCALARS, Table, set_state, state_of, variables_of
 
 Maker = Callable[[], Any]
 _Present = dict[int, tuple[Any, Table]]  # by id, an object and what it holds
@@ -53,6 +53,7 @@ class EarlierState:
         read: Is `state_of`, or leaves out some attributes or objects.
         keep: Is given each tensor, and returns what makes the one to show in its place. With `None`, it is itself.
         most: Longer containers and arrays are left out. Below the roots' members, it reads ten times as many items.
+            The items of a container of over `MOST_ITEMS` are noted, and not looked into.
 
     Attributes:
         held: By id, the objects that it cannot read or rebuild, and so keeps alive, such as modules and functions.
@@ -83,7 +84,8 @@ class EarlierState:
                 elif (depth < 2 or room > 0) and (inner := read(value, most)) is not None:
                     self._note(value, inner)
                     room -= len(inner) * (depth >= 2)
-                    places += [(inner, name, v, depth + 1) for name, v in inner.items() if type(v) not in SCALARS]
+                    items = inner.items() if len(inner) <= MOST_ITEMS else ()
+                    places += [(inner, name, v, depth + 1) for name, v in items if type(v) not in SCALARS]
                 else:
                     self.held[number] = value
                     continue
@@ -108,7 +110,10 @@ class EarlierState:
             at_hand: The roots, if the caller still has them. Lists and dicts have no weak references, so one is
                 refilled only if it is found below these or below a live object. Otherwise the body gets a copy.
         """
-        present, filled = self._present(at_hand), [(t, state_of(t) or {}) for t in filter(None, self._empty)]
+        present, filled = (
+            self._present(at_hand),
+            [(t, state_of(t, sys.maxsize) or {}) for t in filter(None, self._empty)],
+        )
         try:
             yield self._put_back(present)
         finally:
@@ -157,10 +162,10 @@ class EarlierState:
 
 
 def undoing(
-    module: nn.Module, arguments: object = None, keep: Callable[[Tensor], Maker] = earlier_values
+    module: nn.Module, arguments: object = None, method: object = None, keep: Callable[[Tensor], Maker] = earlier_values
 ) -> contextlib.AbstractContextManager[object]:
-    """Undoes what the body does to a module, to a call's arguments, and to outer objects that its methods name."""
-    roots = [arguments, *modules_in(module), *variables_of(module).values()]
+    """Undoes what the body does to a module, to a call's arguments, and to the outer objects that its code names."""
+    roots = [arguments, *modules_in(module), *variables_of(module, method).values()]
     return EarlierState(roots, keep=keep).revisited(roots)
 
 

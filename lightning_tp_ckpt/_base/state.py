@@ -25,6 +25,7 @@ Table = dict[Any, Any]
 Reader = Callable[[Any], Table]
 
 PACKAGE = "lightning_tp_ckpt."
+MOST_ITEMS = 1000  # a longer container is mostly a log or a dataset
 SCALARS = frozenset({bool, int, float, str, type(None)})
 CONTAINERS = (collections.OrderedDict, dict, list, collections.deque, set, tuple, frozenset)
 
@@ -38,7 +39,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 
 
-def state_of(node: object, most: int = 100_000) -> Table | None:
+def state_of(node: object, most: int = MOST_ITEMS) -> Table | None:
     """Returns a new table. It is `None` if the object cannot be read, or has over `most` items."""
     read = reader_for(node, most)
     return None if read is None else read(node)
@@ -165,13 +166,14 @@ def _set_items(node: Any, base: Any, items: Table) -> None:
             set.update(node, items) if base is set else base.extend(node, items.values())
 
 
-def variables_of(model: nn.Module) -> dict[str, object]:
-    """Returns the attributes of the modules' classes, and the outer variables that their methods name.
+def variables_of(model: nn.Module, method: object = None) -> dict[str, object]:
+    """Returns the attributes of the modules' classes, and the outer variables that a `forward` or `method` names.
 
-    The functions among those are followed in turn, so this also finds the list to which a helper appends.
+    The functions and methods that those name are followed in turn, as to the list to which a helper appends.
     """
     classes = dict.fromkeys(base for module in modules_in(model) for base in type(module).__mro__[:-1])
-    waiting = [item for kind in classes if not _is_of_the_run(home_of(kind)) for item in vars(kind).items()]
+    own = [item for kind in classes if not _is_of_the_run(home_of(kind)) for item in vars(kind).items()]
+    waiting = [("method", method), *(item for item in own if item[0] == "forward" or not callable(item[1]))]
     found: dict[str, object] = {}
     seen: set[int] = set()
     for name, value in waiting:
@@ -183,7 +185,8 @@ def variables_of(model: nn.Module) -> dict[str, object]:
         elif _is_closed(value):
             waiting.append((name, vars(value).get("__wrapped__")))
         else:
-            with contextlib.suppress(ValueError):
+            waiting += [item for item in own if item[0] in value.__code__.co_names]
+            with contextlib.suppress(ValueError):  # a closure's variable has no value yet
                 variables = inspect.getclosurevars(value)
                 waiting += [*variables.nonlocals.items(), *variables.globals.items()]
     return found

@@ -17,12 +17,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from lightning_tp_ckpt._base.earlier_state import EarlierState, Maker, earlier_values
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
-from lightning_tp_ckpt._base.state import CONTAINERS, SCALARS, Table, state_of
+from lightning_tp_ckpt._base.state import CONTAINERS, MOST_ITEMS, SCALARS, Table, state_of
 from lightning_tp_ckpt._base.trees import class_of
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
 
-_MOST_ITEMS = 1000  # a longer list is mostly a log
 _COPIED_ELEMENTS = 256  # of a tensor inside an argument. In a cache, each block finds the larger ones of all layers
 _KEPT_STEPS = 2  # of any optimizer
 _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_forward_")]
@@ -61,7 +60,7 @@ class Moment:
         self._trainable = [(p, p.requires_grad) for m in modules for p in m._parameters.values() if p is not None]
         self._unfilled = [m._buffers for m in modules if isinstance(m, LazyModuleMixin)]  # until the first run
         self._roots += [value for value in whole if type(value) not in SCALARS]
-        self._state: EarlierState | None = EarlierState(self._roots, self._read, most=_MOST_ITEMS)
+        self._state: EarlierState | None = EarlierState(self._roots, self._read, most=MOST_ITEMS)
         given, numbers = list[Tensor](), {id(tensor): number for number, tensor in enumerate(inputs)}
 
         def keep(tensor: Tensor) -> Maker:

@@ -69,7 +69,7 @@ def sandbox(call: ModuleCall, mesh: DeviceMesh, silenced: Collection[int]) -> It
         np.random.seed(0)
         kept: list[Tensor] = []
         keep = functools.partial(_kept_apart, kept, set(map(id, tensors_of(call.arguments))))
-        stack.enter_context(undoing(call.module, call.arguments, keep))
+        stack.enter_context(undoing(call.module, call.arguments, call.method, keep))
         stack.callback(_put_back_gradients, [(p, p.grad) for p in kept if isinstance(p, nn.Parameter)])
         _silence(call.module, silenced, stack)
         yield Guard(mesh, kept, stack)
