@@ -110,10 +110,8 @@ class EarlierState:
             at_hand: The roots, if the caller still has them. Lists and dicts have no weak references, so one is
                 refilled only if it is found below these or below a live object. Otherwise the body gets a copy.
         """
-        present, filled = (
-            self._present(at_hand),
-            [(t, state_of(t, sys.maxsize) or {}) for t in filter(None, self._empty)],
-        )
+        present = self._present(at_hand)
+        filled = [(table, state_of(table, sys.maxsize) or {}) for table in filter(None, self._empty)]
         try:
             yield self._put_back(present)
         finally:

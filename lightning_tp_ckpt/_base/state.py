@@ -29,7 +29,8 @@ MOST_ITEMS = 1000  # a longer container is mostly a log or a dataset
 SCALARS = frozenset({bool, int, float, str, type(None)})
 CONTAINERS = (collections.OrderedDict, dict, list, collections.deque, set, tuple, frozenset)
 
-_OF_THE_RUN = ("torch.", "lightning.", "lightning_fabric.", "logging", "threading", "queue", "multiprocessing", PACKAGE)
+_OF_THREADS = frozenset({"thread", "threading", "queue", "multiprocessing", "concurrent", "asyncio"})
+_OF_THE_RUN = _OF_THREADS | {"torch", "lightning", "lightning_fabric", "logging", "lightning_tp_ckpt"}
 _ATTRIBUTES = "__dict__"  # the key under which a container's subclass has its table of attributes
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__closure__"),
@@ -75,7 +76,12 @@ def _reader_for_class(kind: type) -> Reader | None:
 
 
 def _is_of_the_run(home: str) -> bool:
-    return home.startswith(_OF_THE_RUN) and not home.startswith("torch.distributions.")
+    return home.partition(".")[0] in _OF_THE_RUN and not home.startswith("torch.distributions.")
+
+
+def is_shared_with_threads(table: Table) -> bool:
+    """Whether an object's table has a lock, a thread or a queue."""
+    return any(home_of(kind).lstrip("_").partition(".")[0] in _OF_THREADS for kind in set(map(type, table.values())))
 
 
 def _is_closed(function: object) -> bool:

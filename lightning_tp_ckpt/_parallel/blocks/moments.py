@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_tp_ckpt._base.earlier_state import EarlierState, Maker, earlier_values
-from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
-from lightning_tp_ckpt._base.state import CONTAINERS, MOST_ITEMS, SCALARS, Table, state_of
+from lightning_tp_ckpt._base.state import CONTAINERS, MOST_ITEMS, SCALARS, Table, is_shared_with_threads, state_of
 from lightning_tp_ckpt._base.trees import class_of
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
@@ -28,7 +27,6 @@ _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if nam
 _FORWARD_HOOKS = frozenset(name for name in MODULE_FIELDS if name.startswith("_forward_"))
 _HOOK_TABLES = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
 _UNREAD = MODULE_FIELDS - _FORWARD_HOOKS - {"training", "_parameters", "_buffers", "_modules"}
-_OF_THREADS = ("_thread", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")  # as `sdpa_kernel` sets them, for a CPU too
 
 _MOMENTS: "weakref.WeakSet[Moment]" = weakref.WeakSet()  # of the forward passes whose backward pass is yet to come
@@ -120,7 +118,7 @@ def _state_of(block: nn.Module, inside: set[int], hooks: set[int], node: Any, mo
     if not (table := state_of(node, most)) or issubclass(kind := class_of(node), CONTAINERS):
         return table
     if not issubclass(kind, nn.Module):
-        is_shared = any(home_of(held).startswith(_OF_THREADS) for held in set(map(type, table.values())))
+        is_shared = is_shared_with_threads(table)
         return {name: value for name, value in table.items() if str(name)[:1] != "_"} if is_shared else table
     if issubclass(kind, LazyModuleMixin):
         return None
