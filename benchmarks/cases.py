@@ -222,6 +222,10 @@ def save(settings: Settings) -> Iterator[Table]:
     size = settings.size(_FULL)
     source, target = settings.write("full.ckpt", partial(llama.full_checkpoint, size)), f"{settings.folder}/out.ckpt"
 
+    def fresh() -> int:
+        """Returns this rank's share of what the page cache and the stock strategy's copies take."""
+        return 3 * os.path.getsize(source) // dist.get_world_size()
+
     def saved_by(strategy: Callable[[], Strategy], until_on_disk: bool = True) -> Sample:
         samples = []
 
@@ -233,7 +237,7 @@ def save(settings: Settings) -> Iterator[Table]:
 
         class Save(L.Callback):
             def on_train_start(self, trainer: L.Trainer, _: Llama) -> None:
-                samples.append(Meter().measure(partial(write, trainer)))
+                samples.append(Meter().measure(partial(write, trainer), fresh()))
                 trainer.should_stop = True
 
         trainer = settings.trainer(strategy(), callbacks=[Save()], max_epochs=1)
@@ -260,7 +264,7 @@ def save(settings: Settings) -> Iterator[Table]:
     others = {
         STOCK: partial(saved_by, partial(ModelParallelStrategy, save_distributed_checkpoint=False)),
         "plain write and sync": lambda: cleared(
-            Meter().measure(partial(loaders.plain_write, target, os.path.getsize(source)))
+            Meter().measure(partial(loaders.plain_write, target, os.path.getsize(source)), fresh())
         ),
         "stall with async_save": partial(saved_by, partial(TensorParallelStrategy, async_save=True), False),
     }

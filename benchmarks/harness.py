@@ -88,8 +88,8 @@ class Meter:
         dist.all_gather_object(extras, peak - self._resting - gained() / MIB)
         return Sample(seconds, max(0.0, *extras), sent)
 
-    def measure(self, work: Callable[[], object]) -> Sample:
-        self.start()
+    def measure(self, work: Callable[[], object], fresh_bytes: int = 0) -> Sample:
+        self.start(fresh_bytes)
         work()
         return self.stop()
 
