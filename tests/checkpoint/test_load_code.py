@@ -295,6 +295,12 @@ def test_a_mismatch_changes_nothing_whatever_the_load_code_did(name):
     run(2, main)
 
 
+def test_preprocess_fn_may_edit_weights_that_were_saved_with_their_gradients_on():
+    torch.save({"weight": torch.ones(1, 2, requires_grad=True), "bias": nn.Parameter(torch.ones(1))}, "a.pt")
+    load_checkpoint("a.pt", model := nn.Linear(2, 1), preprocess_fn=lambda s: {key: s[key].mul_(3) for key in s})
+    assert model.weight.tolist() == [[3, 3]] and model.bias.tolist() == [3]
+
+
 def test_a_version_survives_a_prefix_and_preprocess_fn():
     torch.save((state := nn.ModuleDict({"module": built(lambda: Versioned(4, 8), 0)}).state_dict()), "a.pt")
     model = nn.ModuleDict({"net": built(lambda: Versioned(4, 8), 1)})

@@ -58,7 +58,8 @@ def preprocessed(
 
 def _through(preprocess_fn: Preprocess, state: Mapping[str, object]) -> dict[str, object]:
     guard = dequantization.ScaleGuard(state)
-    result = preprocess_fn(with_versions(state, versions_of(state)))  # type: ignore[arg-type]
+    editable = {key: v.detach() if isinstance(v, Tensor) and v.requires_grad else v for key, v in state.items()}
+    result = preprocess_fn(with_versions(editable, versions_of(state)))  # type: ignore[arg-type]
     if not isinstance(result, Mapping):
         raise CheckpointError(f"preprocess_fn returned {type(result).__name__}, and must return the state dict")
     guard.check(result)
