@@ -8,7 +8,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 import yaml
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass, TensorBase
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.memory import is_parameter
 from lightning_tp_ckpt._deferred.interception import note_use_of_data
+from lightning_tp_ckpt._deferred.tensor import Extras
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.successors import Forwarder
 from lightning_tp_ckpt._parallel.whole import edits, moves
@@ -217,9 +218,8 @@ class WholeTensor(DTensor):
             error.add_note("To write weights to a file, call save_checkpoint on all ranks.")
             raise
         whole = whole.cpu() if is_sharded(self) and not self.is_meta else whole
-        whole = nn.Parameter(whole, requires_grad=False) if is_parameter(self) else whole
-        vars(whole).update({k: v for k, v in vars(self).items() if not (k.startswith("_") or hasattr(WholeTensor, k))})
-        return whole.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        attributes = {k: v for k, v in vars(self).items() if not (k.startswith("_") or hasattr(WholeTensor, k))}
+        return Extras(is_parameter(self), self.requires_grad, attributes).put_on(whole).__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
         copy = self.data.requires_grad_(self.requires_grad)
