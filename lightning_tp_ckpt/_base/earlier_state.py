@@ -8,13 +8,15 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from torch import Tensor, nn
 
+from lightning_tp_ckpt._base.generators import Generator
 from lightning_tp_ckpt._base.memory import is_parameter, version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
-from lightning_tp_ckpt._base.state import MOST_ITEMS, SCALARS, Table, set_state, state_of, variables_of
+from lightning_tp_ckpt._base.state import MOST_ITEMS, SCALARS, Table, set_state, state_of
+from lightning_tp_ckpt._base.variables import variables_of
 
 Maker = Callable[[], Any]
 _Present = dict[int, tuple[Any, Table]]  # by id, an object and what it holds
@@ -72,6 +74,7 @@ class EarlierState:
         self._references: dict[int, Maker] = {}
         self._makers: dict[int, Maker] = {}  # of tensors, and of empty containers with settings of their own
         self._empty: list[Any] = []  # torch's unused tables, of which each module has a dozen
+        self._exempt: set[int] = set()
         places: list[tuple[Table, Any, Any, int]] = [(self._roots, *item, 0) for item in self._roots.items()]
         room = 10 * most
         for table, key, value, depth in places:
@@ -116,12 +119,18 @@ class EarlierState:
             yield self._put_back(present)
         finally:
             self._clear()
-            for node, table in (*present.values(), *filled):
+            for node, table in (*(pair for number, pair in present.items() if number not in self._exempt), *filled):
                 _put(node, table, self._read(node, sys.maxsize) or {})
 
     def put_back(self) -> None:
         """Restores the noted state for good."""
         self._put_back(self._present(()))
+
+    def exempt_changed(self, at_hand: Sequence[object]) -> None:
+        """From now on leaves alone each object that has changed since it was noted, but for random generators."""
+        for number, (node, now) in self._present(at_hand).items():
+            if type(node) not in get_args(Generator) and not _is_as_noted(now, self._tables[number][1]):
+                self._exempt.add(number)
 
     def _clear(self) -> None:
         for table in filter(None, self._empty):
@@ -131,7 +140,7 @@ class EarlierState:
         self._clear()
         show = functools.partial(self._show, present, {})
         for number, (kind, noted) in reversed(self._tables.items()):
-            if not issubclass(kind, tuple):
+            if not (issubclass(kind, tuple) or (number in self._exempt and number in present)):
                 _put(show(number), _filled(noted, show), present[number][1] if number in present else {})
         return list(_filled(self._roots, show).values())
 
@@ -162,13 +171,20 @@ class EarlierState:
 def undoing(
     module: nn.Module, arguments: object = None, method: object = None, keep: Callable[[Tensor], Maker] = earlier_values
 ) -> contextlib.AbstractContextManager[object]:
-    """Undoes what the body does to a module, to a call's arguments, and to the outer objects that its code names."""
+    """Undoes what the body does to a module, to a call's arguments, and to the variables that its code names."""
     roots = [arguments, *modules_in(module), *variables_of(module, method).values()]
     return EarlierState(roots, keep=keep).revisited(roots)
 
 
 def _filled(noted: Table, show: Callable[[int], object]) -> Table:
     return {key: show(value) if type(value) is _Id else value for key, value in noted.items()} if noted else noted
+
+
+def _is_as_noted(now: Table, noted: Table) -> bool:
+    def is_same(value: object, old: object) -> bool:
+        return id(value) == old if type(old) is _Id else value is old or (type(value) is bytes and value == old)
+
+    return len(now) == len(noted) and all(map(is_same, now.values(), noted.values()))
 
 
 def _put(node: object, table: Table, now: Table) -> None:

@@ -7,8 +7,8 @@ generator's place. The objects that belong to the run, such as a Trainer, a logg
 import collections
 import contextlib
 import functools
-import inspect
 import pickle
+import threading
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, cast, get_args
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lightning_tp_ckpt._base.generators import Generator, generator_state, set_generator_state
 from lightning_tp_ckpt._base.hooks import home_of
-from lightning_tp_ckpt._base.names import is_scripted, modules_in
+from lightning_tp_ckpt._base.names import is_scripted
 from lightning_tp_ckpt._base.trees import attributes_of, class_of, dict_of, slots_of
 
 Table = dict[Any, Any]
@@ -31,8 +31,37 @@ CONTAINERS = (collections.OrderedDict, dict, list, collections.deque, set, tuple
 
 _OF_THREADS = frozenset({"thread", "threading", "queue", "multiprocessing", "concurrent", "asyncio"})
 _OF_THE_RUN = _OF_THREADS | {"torch", "lightning", "lightning_fabric", "logging", "lightning_tp_ckpt"}
+_UNSET = object()
 _ATTRIBUTES = "__dict__"  # the key under which a container's subclass has its table of attributes
+
+
+class Variable:
+    """A name in a dict of globals, in a class or in a closure's cell. Its value is `_UNSET` while it has none there."""
+
+    __slots__ = ("name", "owner")
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    @property
+    def value(self) -> Any:
+        try:
+            if type(owner := self.owner) is types.CellType:
+                return owner.cell_contents
+            return (owner if type(owner) is dict else vars(owner))[self.name]
+        except (KeyError, ValueError):
+            return _UNSET
+
+    @value.setter
+    def value(self, value: object) -> None:
+        if type(self.owner) is dict:
+            self.owner.pop(self.name) if value is _UNSET else self.owner.update({self.name: value})
+        else:
+            delattr(self.owner, self.name) if value is _UNSET else setattr(self.owner, self.name, value)
+
+
 _FIELDS: dict[type, tuple[str, ...]] = {
+    Variable: ("value",),
     types.FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__closure__"),
     types.CellType: ("cell_contents",),
     types.BuiltinFunctionType: ("__name__", "__self__"),
@@ -70,12 +99,13 @@ def _container_base(kind: type) -> Any:
 def _reader_for_class(kind: type) -> Reader | None:
     if issubclass(kind, nn.Module):
         return _of_module
-    if issubclass(kind, (Tensor, type, types.ModuleType, types.CodeType)) or _is_of_the_run(home_of(kind)):
+    if issubclass(kind, (Tensor, type, types.ModuleType, types.CodeType)) or is_of_the_run(home_of(kind)):
         return None
     return _of_object if kind.__dictoffset__ or slots_of(kind) else None
 
 
-def _is_of_the_run(home: str) -> bool:
+def is_of_the_run(home: str) -> bool:
+    """Whether what is defined in the Python module of that name is no model's state."""
     return home.partition(".")[0] in _OF_THE_RUN and not home.startswith("torch.distributions.")
 
 
@@ -86,7 +116,7 @@ def is_shared_with_threads(table: Table) -> bool:
 
 def _is_closed(function: object) -> bool:
     """Goes by where a function was written, since a wrapper takes the `__module__` of what it wraps."""
-    return type(function) is types.FunctionType and _is_of_the_run(str(function.__globals__.get("__name__")))
+    return type(function) is types.FunctionType and is_of_the_run(str(function.__globals__.get("__name__")))
 
 
 def _items_of(node: Any) -> Table:
@@ -124,6 +154,7 @@ def _fields_of(node: object) -> Table:
 
 
 _READERS: dict[type, Reader] = dict.fromkeys(_FIELDS, _fields_of) | dict.fromkeys(get_args(Generator), _of_generator)
+_READERS |= {threading.local: _of_object, Variable: lambda variable: {"value": variable.value}}
 
 
 def set_state(node: Any, table: Table, now: Table) -> None:
@@ -170,29 +201,3 @@ def _set_items(node: Any, base: Any, items: Table) -> None:
                 base.__setitem__(node, key, value)
         else:
             set.update(node, items) if base is set else base.extend(node, items.values())
-
-
-def variables_of(model: nn.Module, method: object = None) -> dict[str, object]:
-    """Returns the attributes of the modules' classes, and the outer variables that a `forward` or `method` names.
-
-    The functions and methods that those name are followed in turn, as to the list to which a helper appends.
-    """
-    classes = dict.fromkeys(base for module in modules_in(model) for base in type(module).__mro__[:-1])
-    own = [item for kind in classes if not _is_of_the_run(home_of(kind)) for item in vars(kind).items()]
-    waiting = [("method", method), *(item for item in own if item[0] == "forward" or not callable(item[1]))]
-    found: dict[str, object] = {}
-    seen: set[int] = set()
-    for name, value in waiting:
-        if id(value) in seen or name.startswith("__"):
-            continue
-        seen.add(id(value))
-        if type(value) is not types.FunctionType:
-            found[name if name not in found else f"{name} {len(found)}"] = value
-        elif _is_closed(value):
-            waiting.append((name, vars(value).get("__wrapped__")))
-        else:
-            waiting += [item for item in own if item[0] in value.__code__.co_names]
-            with contextlib.suppress(ValueError):  # a closure's variable has no value yet
-                variables = inspect.getclosurevars(value)
-                waiting += [*variables.nonlocals.items(), *variables.globals.items()]
-    return found

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 import pickle
+import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ def class_of(node: object) -> type:
 
 def dict_of(node: object) -> dict[str, Any]:
     """Returns an object's `__dict__` if it has one, without asking its `__getattr__`, which may raise anything."""
-    return vars(node) if class_of(node).__dictoffset__ else {}
+    return vars(node) if class_of(node).__dictoffset__ or type(node) is threading.local else {}
 
 
 def attributes_of(node: object) -> dict[str, Any]:

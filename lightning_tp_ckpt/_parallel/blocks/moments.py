@@ -16,17 +16,26 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_tp_ckpt._base.earlier_state import EarlierState, Maker, earlier_values
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in
-from lightning_tp_ckpt._base.state import CONTAINERS, MOST_ITEMS, SCALARS, Table, is_shared_with_threads, state_of
+from lightning_tp_ckpt._base.state import (
+    CONTAINERS,
+    MOST_ITEMS,
+    SCALARS,
+    Table,
+    Variable,
+    is_shared_with_threads,
+    state_of,
+)
 from lightning_tp_ckpt._base.trees import class_of
 from lightning_tp_ckpt._parallel.holders import is_under_fsdp
 from lightning_tp_ckpt._parallel.plans.block import SWITCHED
 
-_COPIED_ELEMENTS = 256  # of a tensor inside an argument. In a cache, each block finds the larger ones of all layers
+_COPIED_ELEMENTS = 256  # of a tensor outside the modules. In a cache, each block finds the larger ones of all layers
 _KEPT_STEPS = 2  # of any optimizer
 _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_forward_")]
 _FORWARD_HOOKS = frozenset(name for name in MODULE_FIELDS if name.startswith("_forward_"))
 _HOOK_TABLES = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
 _UNREAD = MODULE_FIELDS - _FORWARD_HOOKS - {"training", "_parameters", "_buffers", "_modules"}
+_TAKEN_WHOLE = (Variable, *CONTAINERS)
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")  # as `sdpa_kernel` sets them, for a CPU too
 
 _MOMENTS: "weakref.WeakSet[Moment]" = weakref.WeakSet()  # of the forward passes whose backward pass is yet to come
@@ -45,10 +54,13 @@ class Moment:
     so that a profiler's hook keeps what it has seen of both runs.
 
     Args:
+        variables: Those that its code names. See `note_end`.
         inputs: Tensors among the arguments that are not noted, since autograd holds them and may move them elsewhere.
     """
 
-    def __init__(self, block: nn.Module, arguments: object, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, block: nn.Module, variables: list[Variable], arguments: object, inputs: Sequence[Tensor]
+    ) -> None:
         modules = modules_in(block)
         whole = [value for module in modules for value in vars(module).get(SWITCHED, {}).values()]  # such as a config
         self._roots, self._process, self._steps = [*modules, *_GLOBAL_HOOKS], _Process.now(), 0
@@ -59,14 +71,19 @@ class Moment:
         self._unfilled = [m._buffers for m in modules if isinstance(m, LazyModuleMixin)]  # until the first run
         self._roots += [value for value in whole if type(value) not in SCALARS]
         self._state: EarlierState | None = EarlierState(self._roots, self._read, most=MOST_ITEMS)
+        self._variables, self._outer = variables, EarlierState(variables, self._read, _small_copy, MOST_ITEMS)
         given, numbers = list[Tensor](), {id(tensor): number for number, tensor in enumerate(inputs)}
 
         def keep(tensor: Tensor) -> Maker:
             number = numbers.get(id(tensor))
-            return earlier_values(tensor, _COPIED_ELEMENTS) if number is None else lambda: given[number]
+            return _small_copy(tensor) if number is None else lambda: given[number]
 
         self._given, self._arguments = given, EarlierState([arguments], self._read, keep)
         _MOMENTS.add(self)
+
+    def note_end(self) -> None:
+        """Is called after the first run. The variables that it has written to are logs, which see both runs."""
+        self._outer.exempt_changed(self._variables)
 
     def note_step(self) -> None:
         """Lets go, in time, of hooks and other objects that the modules no longer have and that cannot be rebuilt.
@@ -91,7 +108,7 @@ class Moment:
                 f"a block cannot be recomputed: its hooks or objects have changed, and {_KEPT_STEPS} optimizer steps "
                 "have passed, since its forward pass. Run the backward pass sooner, or do not recompute."
             )
-        with self._state.revisited(self._roots), contextlib.ExitStack() as undo:
+        with self._outer.revisited(self._variables), self._state.revisited(self._roots), contextlib.ExitStack() as undo:
             if self._unfilled:
                 undo.enter_context(EarlierState(self._unfilled).revisited(self._unfilled))
             self._given[:] = map(_apart, inputs)
@@ -105,6 +122,10 @@ class Moment:
             yield undo.enter_context(self._arguments.revisited())[0]
 
 
+def _small_copy(tensor: Tensor) -> Maker:
+    return earlier_values(tensor, _COPIED_ELEMENTS)
+
+
 def _apart(tensor: Tensor) -> Tensor:
     """Detaches an input, or a hook that the block registers on it would see the gradient twice."""
     is_bare = type(tensor) is Tensor and not vars(tensor)
@@ -115,7 +136,7 @@ def _state_of(block: nn.Module, inside: set[int], hooks: set[int], node: Any, mo
     """Leaves out what a second run does not read, and what FSDP2, a plan's check or another thread may set."""
     if id(node) in hooks:
         return None
-    if not (table := state_of(node, most)) or issubclass(kind := class_of(node), CONTAINERS):
+    if not (table := state_of(node, most)) or issubclass(kind := class_of(node), _TAKEN_WHOLE):
         return table
     if not issubclass(kind, nn.Module):
         is_shared = is_shared_with_threads(table)

@@ -4,6 +4,7 @@ So keys and names stay, and the block's own hooks, FSDP2's among them, run once 
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,6 +18,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.logs import log
 from lightning_tp_ckpt._base.names import modules_in
+from lightning_tp_ckpt._base.state import Variable
+from lightning_tp_ckpt._base.variables import variables_of
 from lightning_tp_ckpt._parallel.blocks.moments import Moment
 from lightning_tp_ckpt._parallel.blocks.repeated import repeated_blocks
 from lightning_tp_ckpt._parallel.passes import Compared, Facts, Turn, is_in_forward_pass
@@ -82,9 +85,10 @@ class _Runner:
         self._draws_on_shards: dict[tuple[bool, ...], bool] = {}  # by which of the block's rates are zero
         self._traced: _Traced | None = None
         self._turn = Turn()
+        self._variables: tuple[set[type], list[Variable]] | None = None  # the block's classes, and what they name
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": None}
+        return vars(self) | {"_compiled": None, "_variables": None}
 
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recomputes = self._recomputes and torch.is_grad_enabled()
@@ -95,7 +99,17 @@ class _Runner:
             return self._eagerly(block, *args, **kwargs)
         watchers = self._enter(block, args, kwargs)
         forward = functools.partial(self._compiledly if self._compiles(block, args, kwargs) else self._eagerly, block)
-        return _recomputed(block, watchers, forward, args, kwargs) if recomputes else forward(*args, **kwargs)
+        if not recomputes:
+            return forward(*args, **kwargs)
+        return _recomputed(*self._moment(block, args, kwargs), watchers, forward, (args, kwargs))
+
+    def _moment(self, block: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Moment, list[Tensor]]:
+        """Returns what a second run needs: the present state, and the tensors among the arguments."""
+        classes = set(map(type, modules_in(block)))
+        if self._variables is None or self._variables[0] != classes:
+            self._variables = classes, list(variables_of(block, self.own_forward).values())
+        inputs = list({id(tensor): tensor for tensor in tensors_of((args, kwargs))}.values())
+        return Moment(block, self._variables[1], (args, kwargs), inputs), inputs
 
     def _enter(self, block: nn.Module, args: Arguments, kwargs: Keywords) -> list[Watcher]:
         """Has the ranks agree on how the block runs. Compiled code cannot, and a second run must find it settled."""
@@ -152,7 +166,7 @@ class _Runner:
             return False
         streams, devices = draws.own_streams, {p.device for p in block.parameters() if p.is_cuda}
         forgetting = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        moment = Moment(block, (args, kwargs), inputs := _inputs_of(args, kwargs))
+        moment, inputs = self._moment(block, args, kwargs)
         with torch.random.fork_rng(devices), forgetting, moment.revisited([t.clone() for t in inputs]) as arguments:
             self._eagerly(block, *arguments[0], **arguments[1])
         return draws.own_streams > streams
@@ -186,16 +200,16 @@ _KEEPING_DRAWS = functools.partial(create_selective_checkpoint_contexts, _keep_d
 
 
 def _recomputed(
-    block: nn.Module, watchers: list[Watcher], forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    moment: Moment, inputs: list[Tensor], watchers: list[Watcher], forward: Callable[..., Any], arguments: Any
 ) -> Any:
     """Runs `forward`, and again in the backward pass, where it finds modules and caches as they were the first time."""
-    moment = Moment(block, (args, kwargs), inputs := _inputs_of(args, kwargs))
-    first, states = [(args, kwargs)], [watcher.state() for watcher in watchers]
+    first, states, context = [arguments], [watcher.state() for watcher in watchers], contextvars.copy_context()
 
     def run(*given: Tensor) -> Any:
         if first:
             own_args, own_kwargs = first.pop()
             result = forward(*own_args, **own_kwargs)
+            moment.note_end()
             # The arguments of a first call may have moved a block to another kind.
             states[:] = [(watcher.kind, *state[1:]) for watcher, state in zip(watchers, states, strict=True)]
             return result
@@ -203,10 +217,6 @@ def _recomputed(
             for watcher, state in zip(watchers, states, strict=True):
                 undo.callback(watcher.run_as, watcher.state())
                 watcher.run_as(state)
-            return forward(*own_args, **own_kwargs)
+            return context.copy().run(forward, *own_args, **own_kwargs)
 
     return checkpoint(run, *inputs, use_reentrant=False)
-
-
-def _inputs_of(args: Arguments, kwargs: Keywords) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors_of((args, kwargs))}.values())

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from lightning_tp_ckpt._base.containers import tensors_of
 from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS, modules_in, prefixed_modules, unwrapped
-from lightning_tp_ckpt._base.state import members_of, variables_of
+from lightning_tp_ckpt._base.state import members_of
 from lightning_tp_ckpt._base.trees import dotted, walk
+from lightning_tp_ckpt._base.variables import variables_of
 from lightning_tp_ckpt._parallel.plans.block import Block
 from lightning_tp_ckpt._parallel.plans.calls import is_cache
 
@@ -34,6 +35,7 @@ class KeptValues:
         self._root, self._arguments, self._trains = root, arguments, trains
         self._modules = [(prefix, m, proposed[id(m)]) for prefix, m in prefixed_modules(root) if id(m) in proposed]
         self._is_cut, self._is_proposed = id(root) in proposed, proposed.get(id(root), False)
+        self._variables = variables_of(root) if self._is_cut else {}
         self._before = {(how, name): (value, _version(value)) for how, name, value, _ in self._held()}
 
     def written(self, result: object, losses: Sequence[Tensor]) -> Iterator[tuple[tuple[str, str], Tensor]]:
@@ -63,7 +65,8 @@ class KeptValues:
                     path = unwrapped(prefix + name) + f"[{number}]" * bool(number)
                     yield KEPT, path, item, is_proposed
         if self._is_cut:
-            roots = {"its arguments": self._arguments, "its own": self._root, "the variable": variables_of(self._root)}
+            variables = {name: variable.value for name, variable in self._variables.items()}
+            roots = {"its arguments": self._arguments, "its own": self._root, "the variable": variables}
             for place, tensor in walk(roots, Tensor, _unless_cache, max_depth=DEPTH):
                 if _is_dense(tensor):
                     name = dotted(place)

@@ -1,12 +1,13 @@
 """Runs that the package adds leave no trace in what a block holds, and a recomputation finds it as it was."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 import operator
 import random
 import threading
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,6 +147,102 @@ def test_a_global_list_gets_all_features_and_none_from_the_check(kind):
         return [features.detach() for features in FEATURES], fabrics.whole(model.embed.weight.grad)
 
     assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
+SCALE, SCALES, ARRAY, TENSOR = 1.0, {"scale": 1.0}, np.ones(1), torch.ones(1)
+OPTIONS, OF_THREAD, OF_CONTEXT = ModuleType("options"), threading.local(), contextvars.ContextVar("scale")
+GENERATOR, CALLS = random.Random(0), 0
+
+
+class Switches:
+    scale = 1.0
+
+
+def cell():
+    scale = 1.0
+
+    def assign(value):
+        nonlocal scale
+        scale = value
+
+    return lambda _: scale, assign
+
+
+VARIABLES = {  # how a block reads one, and how it is set
+    "global": (lambda _: sum(SCALE for _ in range(1)), lambda value: globals().update(SCALE=value)),
+    "dict": (lambda _: SCALES["scale"], lambda value: SCALES.update(scale=value)),
+    "array": (lambda _: float(ARRAY[0]), ARRAY.fill),
+    "tensor": (lambda _: float(TENSOR), lambda value: TENSOR.fill_(value)),
+    "Python module": (lambda _: OPTIONS.scale, lambda value: setattr(OPTIONS, "scale", value)),
+    "other class": (lambda _: Switches.scale, lambda value: setattr(Switches, "scale", value)),
+    "subclass": (lambda block: block.scale, lambda value: setattr(Heir, "scale", value)),
+    "closure": cell(),
+    "thread": (lambda _: OF_THREAD.scale, lambda value: setattr(OF_THREAD, "scale", value)),
+}
+
+
+class Reading(Counting):
+    scale = 1.0
+
+    def forward(self, x):
+        return x + self.down(torch.tanh(self.up(x) * self.take(self)))
+
+
+class Heir(Reading):
+    pass
+
+
+def reading(take, **options):
+    (model := Net()).blocks = nn.ModuleList(Heir(None, take) for _ in range(2))
+    fabric = fabrics.launch(**options)
+    return fabric, fabric.setup(model)
+
+
+def test_a_recomputed_block_finds_its_variables_as_they_were():
+    def main(_=None):
+        found, others = {}, {"context": (lambda _: OF_CONTEXT.get(), OF_CONTEXT.set)}
+        others["generator"] = lambda _: GENERATOR.random(), GENERATOR.seed
+        for name, (read, assign) in (VARIABLES | others).items():
+            (fabric, model), loss = reading(read, activation_checkpointing=True), 0
+            for value in (2.0, 0.5):
+                assign(value)
+                loss = loss + model(tokens()[0]).square().mean()
+            assign(3.0)
+            fabric.backward(loss)
+            found[name] = fabrics.whole(model.embed.weight.grad), read(model.blocks[0])
+        return found
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+@pytest.mark.parametrize("plan", [PLAN, "auto"], ids=["own", "proposed"])
+def test_variables_that_each_call_advances_get_nothing_from_the_check(plan):
+    def growing(read, assign):
+        return lambda block: assign(read(block) * 1.1) is None or read(block)
+
+    def main(_=None):
+        found, OPTIONS.scale, OF_THREAD.scale = {}, 1.0, 1.0
+        for name, (read, assign) in VARIABLES.items():
+            _, model = reading(growing(read, assign), tp_plan=plan)
+            found[name] = model(tokens()[0]).detach(), read(model.blocks[0])
+        return found
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+def test_a_global_that_counts_a_recomputed_blocks_calls_sees_both_runs():
+    def count(_):
+        global CALLS
+        CALLS += 1
+        FEATURES.append(None)
+        return 1.0
+
+    def main(_):
+        fabric, model = reading(count, activation_checkpointing=True)
+        fabric.backward(model(tokens()[0]).sum())
+        return CALLS, len(FEATURES)
+
+    assert run(2, main) == [(4, 4)] * 2
 
 
 def test_a_hook_inside_a_recomputed_block_keeps_what_it_has_seen_of_both_runs():
