@@ -11,7 +11,6 @@ from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.names import modules_in
 from lightning_tp_ckpt._base.state import Variable, is_of_the_run
 
-_OF_THE_PROCESS = sys.stdlib_module_names | {"numpy"}  # their globals, such as `sys.modules`, are no model's state
 _AROUND_A_FUNCTION = {
     types.MethodType: "__func__",
     staticmethod: "__func__",
@@ -81,14 +80,18 @@ class _Search:
 
 
 def _spaces_of(value: Any) -> list[Any]:
-    """Returns where a class or a Python module has its attributes, leaving out those of the run and the process."""
+    """Returns where a class or a Python module has its attributes.
+
+    It leaves out the modules of installed libraries: what `wandb.log` has sent, say, cannot be undone.
+    """
     if isinstance(value, type):
         return [base for base in value.__mro__ if _is_open(home_of(base))]
-    return [vars(value)] if _is_open(str(vars(value).get("__name__"))) else []
+    own = vars(value)
+    return [own] if _is_open(str(own.get("__name__"))) and "-packages" not in str(own.get("__file__")) else []
 
 
 def _is_open(home: str) -> bool:
-    return not is_of_the_run(home) and home.partition(".")[0] not in _OF_THE_PROCESS
+    return not is_of_the_run(home) and home.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
