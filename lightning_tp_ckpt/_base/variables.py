@@ -27,7 +27,7 @@ def variables_of(model: nn.Module, method: object = None) -> dict[str, Variable]
     """
     modules = modules_in(model)
     search = _Search(list(dict.fromkeys(base for module in modules for base in _spaces_of(type(module)))))
-    for value in (method, *(value for module in modules for value in vars(module).values())):
+    for value in (method, *(value for module in modules for value in filter(callable, vars(module).values()))):
         search.follow(value)
     for kind in search.classes:
         for name, value in vars(kind).items():

@@ -1,6 +1,7 @@
 """Finds the attributes of the user's objects, and notices those that a run changes and no checkpoint holds."""
 
 import collections
+import io
 import itertools
 import types
 import weakref
@@ -23,6 +24,7 @@ from lightning_tp_ckpt._base.memory import version_of
 from lightning_tp_ckpt._base.names import MODULE_FIELDS
 from lightning_tp_ckpt._base.state import SCALARS
 from lightning_tp_ckpt._base.trees import attributes_of, class_of, dict_of, walk
+from lightning_tp_ckpt._base.variables import variables_of
 from lightning_tp_ckpt._trainer.compat.patches import is_overridden
 from lightning_tp_ckpt._trainer.resume.data.loader_state import follows_from_epoch
 from lightning_tp_ckpt._trainer.resume.data.training import TrainingData
@@ -37,7 +39,9 @@ _LIBRARIES = {"builtins", "lightning", "logging", "pathlib", "threading", "torch
 _LIBRARIES |= {"lightning_tp_ckpt"}
 _NOT_THE_USERS = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule()), "trainer"} - {"training"}
 _OTHER_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_validation_epoch_end", "on_validation_end")
+_OF_THE_DATA = ("loaders", "datamodule")  # which a resume brings to their places by reading
 _SMALL = 4096  # elements of a tensor or array whose values are compared
+_TABLE = 2**20  # and of an array that is itself an attribute, since NumPy keeps no count of edits
 _FEW = 256  # items of an attribute that are all compared
 _ENDS = 8  # items that are compared at each end of any other container
 _OWNERS = (pl.LightningModule, pl.LightningDataModule, pl.Callback, DataLoader, Dataset, Sampler, Metric, Tensor, type)
@@ -78,12 +82,18 @@ def is_member_name(owner: object, name: str) -> bool:
 
 
 class Attributes:
-    """Walks the module, the datamodule, the training loaders, the callbacks and a few settings of the Trainer."""
+    """Walks the module, the datamodule, the training loaders, the callbacks and a few settings of the Trainer.
+
+    Of the globals that `training_step` reaches it takes only random generators, since the others are mostly logs.
+    """
 
     def __init__(self, trainer: pl.Trainer, data: TrainingData) -> None:
         self._trainer, self._data = trainer, data
         for owner in (trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
             getattr(owner, "hparams", None)  # Lightning makes them on first use, which might be a save in a hook
+        module = trainer.lightning_module
+        named = ((name, variable.value) for name, variable in variables_of(module, module.training_step).items())
+        self._generators = {name: value for name, value in named if type(value) in get_args(Generator)}
 
     def callbacks(self) -> list[pl.Callback]:
         """Lists the callbacks that may change the run."""
@@ -100,6 +110,7 @@ class Attributes:
             "datamodule": self._trainer.datamodule,  # type: ignore[attr-defined]
             "loaders": {str(index): loader for index, loader in enumerate(self._data.loaders)},
             "trainer": self._trainer,
+            "globals": self._generators,
         }
         for callback in self.callbacks():
             name = callback.state_key
@@ -134,7 +145,8 @@ class UnsavedChanges:
 
     def begin(self) -> None:
         self._is_thorough = self._attributes.has_hook(*_OTHER_HOOKS)
-        self._at_start = {path: mark(value) for path, value in self._values().items()}
+        values = self._values().items()
+        self._at_start = {path: mark(v) for path, v in values if path[0] in _OF_THE_DATA or not _has_iterator(v)}
 
     def _values(self) -> dict[Path, object]:
         found = [(p, v) for p, v in self._attributes.walk(self._listing) if not isinstance(v, LAYERS) and len(p) > 1]
@@ -175,6 +187,13 @@ class UnsavedChanges:
             is_right = loads if expected is None else _checksum(now.get(path[-1], ...)) == expected
             if root is not None and not is_right:
                 self.unrestored.append(".".join(path))
+
+
+def _has_iterator(value: object) -> bool:
+    """Such a value counts as changed: an iterator, as over a second loader, does not show how far it has been read."""
+    others: list[object] = []
+    _summary(value, others.append, 0)
+    return any(isinstance(other, Iterator) and not (isinstance(other, io.IOBase) or members(other)) for other in others)
 
 
 def _unsaved_numbers(module: nn.Module) -> dict[str, object]:
@@ -233,8 +252,6 @@ def _summary(value: Any, of_other: Callable[[object], object], depth: int) -> ob
         return parts, of_other(value) if isinstance(value, nn.Module) else type(value).__name__
     if type(value) in get_args(Generator):
         return checksum(generator_state(value))
-    if (type(value) is Tensor and value.is_cpu and value.numel() <= _SMALL) or (
-        type(value) is np.ndarray and value.size <= _SMALL
-    ):
+    if type(value) is np.ndarray and value.size <= (_SMALL if depth or value.dtype.hasobject else _TABLE):
         return checksum(value)
-    return of_other(value)
+    return checksum(value) if type(value) is Tensor and value.is_cpu and value.numel() <= _SMALL else of_other(value)

@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
+import sys
 import time
 import types
 import weakref
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
@@ -292,6 +295,31 @@ def test_a_change_is_named_wherever_the_module_keeps_the_value():
     ((changed, unchanged),) = run(1, lambda _: (warnings(True), warnings(False)))
     names = ("slotted", "middle", "kinds", "transforms", "losses", "function", "classifier.config", "temperature")
     assert sorted(re.findall(r"module\.([\w.]+)", changed)) == sorted([*names, "rule", "outputs"]) and not unchanged
+
+
+NOISE, UNUSED = np.random.default_rng(0), np.random.default_rng(0)
+
+
+def test_an_iterator_a_large_array_and_a_global_generator_are_named():
+    class Drawing(Tiny):
+        def __init__(self):
+            super().__init__()
+            self.unlabelled, self.others = itertools.cycle(DataLoader(range(4))), [iter(DataLoader(range(4)))]
+            self.priorities, self.table, self.file = np.ones(50_000), np.ones(50_000), sys.stdout
+
+        def training_step(self, batch, index):
+            self.priorities[20_000] += float(next(self.unlabelled) + next(self.others[0])) + NOISE.random()
+            return self.loss(batch) * self.priorities.mean() * (UNUSED is not None)
+
+    def main(_):
+        files, _ = train(Drawing(), ".", BATCH_END, max_epochs=1)
+        with logged() as lines:
+            train(Drawing(), ckpt_path=next(iter(files)), max_epochs=1)
+        return [line for line in lines if "Training had changed" in line]
+
+    ((line,),) = run(1, main)
+    expected = ["globals.NOISE", "module.others", "module.priorities", "module.unlabelled"]
+    assert sorted(re.findall(r"\w+\.\w+", line)) == expected
 
 
 class Strict:
