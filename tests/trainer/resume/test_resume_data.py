@@ -311,6 +311,49 @@ def test_draws_in_the_persistent_workers_of_a_validation_are_named(dataset, warn
     assert ["validation loader's persistent workers" in line for line in run(1, main)[0]] == [True] * warnings
 
 
+class Unseeded(Noisy):
+    def __getitem__(self, index):
+        return index + np.random.default_rng().random()
+
+
+ONE_WORKER = {"num_workers": 1, "persistent_workers": True}
+WARNINGS = {  # the loaders before and after, and the hook that saves
+    "2 training dataloaders were saved, not 1": ([shuffled(3), shuffled(3)], shuffled(3), "on_train_batch_end"),
+    "has in_order=False": (*[shuffled(3, num_workers=1, in_order=False)] * 2, "on_train_batch_end"),
+    "gives other values than before": (*[DataLoader(Unseeded())] * 2, "on_train_batch_end"),
+    "cannot ask persistent workers": (*(DataLoader(Rounds(), **ONE_WORKER) for _ in "ab"), "on_train_epoch_end"),
+}
+
+
+@pytest.mark.parametrize("words", WARNINGS)
+def test_data_that_cannot_go_on_exactly_is_named(words):
+    before, after, hook = WARNINGS[words]
+
+    def main(_):
+        (path, *_), _ = train(Tiny(lambda _: before), ".", [hook], max_epochs=1)
+        return train(Tiny(lambda _: after), ckpt_path=path, max_epochs=2)[1]
+
+    (warning,) = run(1, main)[0]
+    assert words in warning
+
+
+def test_a_shared_tensor_that_a_hook_sets_reaches_persistent_workers_again():
+    class Shifted(Noisy):
+        def __init__(self):
+            self.shift = torch.zeros(()).share_memory_()
+
+        def __getitem__(self, index):
+            return index + self.shift
+
+    class Shifting(Tiny):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.dataset.shift += 10
+
+    make = functools.partial(Shifting, lambda _: DataLoader(Shifted(), **ONE_WORKER))
+    ((_, warnings),) = run(1, lambda _: (None, check_every_resume("runs", make, max_epochs=3)[1]))
+    assert not warnings
+
+
 def test_a_loader_that_is_rebuilt_is_not_named_as_lost():
     def main(_):
         files, _ = train(Tiny(), ".", ["on_train_batch_end"], max_epochs=2, reload_dataloaders_every_n_epochs=1)

@@ -114,6 +114,26 @@ def test_a_run_that_max_steps_ended_in_mid_epoch_goes_on_as_if_it_had_not():
     run(1, main)
 
 
+def test_a_scheduler_that_the_closing_hook_of_such_an_epoch_stepped_is_taken_back():
+    class Stepping(Tiny):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
+
+        def on_train_epoch_end(self):
+            self.lr_schedulers().step()
+
+    def main(_):
+        train(unbroken := Stepping(), max_steps=8)
+        train(stopped := Stepping(), max_steps=3)
+        stopped.trainer.save_checkpoint("stopped.ckpt")
+        train(resumed := Stepping(seed=9), max_steps=8, ckpt_path="stopped.ckpt")
+        assert resumed.steps == unbroken.steps[3:]
+        assert resumed.lr_schedulers().state_dict() == unbroken.lr_schedulers().state_dict()
+
+    run(1, main)
+
+
 def test_a_decision_to_stop_early_is_kept():
     def main(_):
         arguments = {"callbacks": lambda: [EarlyStopping("val", patience=1)], "max_epochs": 5}

@@ -4,10 +4,12 @@ import functools
 import itertools
 import os
 
+import lightning as L
+import pytest
 from support.fabrics import launch
 from support.ranks import failure, run
 from support.resuming import Stream, Tiny, check_every_resume, train
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 
@@ -63,6 +65,73 @@ def test_any_sampler_allows_another_batch_size_and_one_warning_says_what_cannot_
         assert "does not begin with the same batch" in warning
 
     run(1, main)
+
+
+class Counted(IterableDataset):
+    done = 0
+
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        for self.done in range(self.done % len(self) + 1, len(self) + 1):
+            yield self.done - 1
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Holding(L.LightningDataModule):
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.stream = size, Counted()
+
+    def train_dataloader(self):
+        return DataLoader(self.stream, self.size)
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("keeper", ["loader", "datamodule"])
+def test_a_stream_that_keeps_its_own_place_goes_on_with_another_batch_size(keeper, size):
+    def leg(size, *arguments, **options):
+        module = Tiny(lambda _: StatefulDataLoader(Counted(), size))
+        datamodule = functools.partial(Holding, size) if keeper == "datamodule" else None
+        files, _ = train(module, *arguments, datamodule=datamodule, **options)
+        return list(files), [(step[0], sample) for step in module.steps for sample in step[2]]
+
+    def main(_):
+        files, before = leg(2, ".", ["on_train_batch_end"], max_steps=2)
+        return before + leg(size, ckpt_path=files[-1], max_epochs=2)[1]
+
+    assert run(1, main) == [[(epoch, sample) for epoch in (0, 1) for sample in range(14)]]
+
+
+def test_running_means_and_sums_are_shared_out_among_more_replicas():
+    class Logging(Tiny):
+        def training_step(self, batch, index):
+            for how in ("mean", "sum", "max"):
+                self.log(how, batch[0] * 1.0, on_step=False, on_epoch=True, sync_dist=True, reduce_fx=how, batch_size=1)
+            return super().training_step(batch, index)
+
+    def leg(**options):
+        module = Logging(functools.partial(split, size=1, shuffle=False))
+        files, _ = train(module, root, ["on_train_batch_end"], max_epochs=1, **options)
+        return list(files), {how: float(value) for how, value in module.trainer.callback_metrics.items()}
+
+    root = os.getcwd()
+    ((files, unbroken),) = run(1, lambda _: leg())
+    os.rename(files[3], path := f"{root}/fourth.ckpt")
+    assert unbroken == {"mean": 7.5, "sum": 120, "max": 15}
+    assert run(2, lambda _: leg(ckpt_path=path)[1]) == [unbroken] * 2
 
 
 def test_under_fabric_each_replica_gets_its_own_loaders_state():
