@@ -73,3 +73,11 @@ def test_exports_of_a_sharded_model_open_with_from_pretrained(command):
     for folder in ("export", "own", "from_file"):
         assert_same(pretrained(folder), weights(transformer(0)))
     assert "diffusion_pytorch_model.safetensors" not in os.listdir("export")
+
+
+def test_an_export_in_16_bits_keeps_in_32_what_diffusers_keeps_so():
+    (model := transformer(0))._keep_in_fp32_modules = ["proj_out_2"]
+    save_checkpoint("export", model, dtype=torch.bfloat16)
+    (file,) = [name for name in os.listdir("export") if name.endswith(".safetensors")]
+    state = model.state_dict()
+    assert_same(load_file(f"export/{file}"), {k: v if "proj_out_2" in k else v.bfloat16() for k, v in state.items()})

@@ -99,6 +99,7 @@ def watched(model, layers, backward=True):
         layer.register_forward_hook(lambda _, args, output, name=name: seen.update({name: args[0].detach().clone()}))
         if backward and isinstance(layer, nn.Linear):
             layer.register_forward_pre_hook(lambda _, args, name=name: ramp(f"{name} input", args[0]))
+            layer.register_forward_pre_hook(lambda _, args, named: ((args[0].flip(-1),), named), with_kwargs=True)
             layer.register_full_backward_pre_hook(lambda _, out, name=name: (ramp(f"{name} behind", out[0]),))
             layer.register_full_backward_hook(lambda _, into, out, name=name: (ramp(f"{name} before", into[0]),))
     return model

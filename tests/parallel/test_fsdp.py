@@ -280,6 +280,25 @@ def test_channels_last_weights_stay_out_of_fsdp():
     assert_same(run(4, main), [alone(main)] * 4, 1e-4)
 
 
+def test_sparse_gradients_and_complex_weights_stay_out_of_fsdp():
+    class Unusual(Net):
+        def __init__(self):
+            super().__init__()
+            self.embed.sparse, self.phase = True, nn.Parameter(torch.ones(VOCAB, dtype=torch.cfloat))
+
+        def forward(self, tokens):
+            return (super().forward(tokens) * self.phase).real
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.5)
+
+    def main(_=None):
+        fit(model := Unusual(), HSDP, max_steps=2)
+        return weights(model)
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-5)
+
+
 def test_a_module_may_be_cast_between_steps():
     class Casting(Net):
         def on_train_batch_end(self, *_):

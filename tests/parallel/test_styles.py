@@ -234,3 +234,23 @@ def test_activations_are_freed_with_the_output_however_long_the_backend_keeps_it
 
     kept = []
     assert run(2, main) == [(True, True)] * 2
+
+
+class Latent(nn.Module):
+    """Latent attention in outline: the last two outputs of `compress` are a part of every head's key."""
+
+    qk_rope_head_dim = 2
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.compress, self.expand, self.out = nn.Linear(8, 6), nn.Linear(4, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        latent, rotary = self.compress(x).split([4, 2], -1)
+        return self.out((self.expand(latent).unflatten(-1, (-1, 2)) * rotary.unsqueeze(-2)).flatten(-2))
+
+
+def test_the_rotary_key_that_all_heads_share_gets_its_whole_gradient():
+    plan = {"compress": "mla_kv_a_proj", "expand": "colwise", "out": "rowwise"}
+    run(2, lambda _: assert_as_unsharded(Latent(), plan, lambda model: model(torch.randn(2, 3, 8))) and None)

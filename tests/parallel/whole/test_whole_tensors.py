@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
+from support import fabrics
 from support.jobs.tensor_programs import Program
 from support.models.optimizer_zoo import Zoo
 from support.models.plain import PLAN, Net, Validating, assert_same, fit, shard, tokens, weights, world_mesh
@@ -103,6 +104,28 @@ def test_hooks_and_steps_however_the_model_was_sharded():
         return train("plan", tp_plan=PLAN, **two), train("torch", **two), train("fsdp", **two)
 
     torch.testing.assert_close(run(4, main), [[alone(lambda: train(None))] * 3] * 4, atol=1e-5, rtol=1e-5)
+
+
+def test_shapes_that_change_in_place_shallow_copies_and_own_generators():
+    changes = [
+        lambda tensor: tensor.t_(),
+        lambda tensor: tensor.unsqueeze_(1).squeeze_(),
+        lambda tensor: tensor.transpose_(0, 1).mul_(2),
+        lambda tensor: tensor.swapaxes_(0, 1)[1:3].zero_(),
+        lambda tensor: copy.copy(tensor).add_(1),
+        lambda tensor: tensor[1:7:2].detach().neg_(),
+        lambda tensor: tensor.normal_(generator=torch.Generator().manual_seed(3)),
+    ]
+
+    def main(_=None):
+        model, found = apply_tp_plan(Net(), world_mesh(), PLAN) if dist.is_initialized() else Net(), []
+        for weight in (model.blocks[0].up.weight, model.blocks[0].down.weight):
+            for change in changes:
+                change(alias := weight.data)
+                found += fabrics.whole([alias, weight])
+        return found
+
+    assert_same(run(2, main), [alone(main)] * 2)
 
 
 def test_code_for_dtensors_and_what_is_refused():

@@ -74,8 +74,9 @@ class Counted(IterableDataset):
         return 14
 
     def __iter__(self):
-        for self.done in range(self.done % len(self) + 1, len(self) + 1):
-            yield self.done - 1
+        for sample in range(self.done % len(self), len(self)):
+            self.done = sample + 1
+            yield sample
 
     def state_dict(self):
         return {"done": self.done}
