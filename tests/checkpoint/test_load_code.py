@@ -1,12 +1,16 @@
 """Whatever a module's own `load_state_dict` accepts on one device is accepted here, with the same result."""
 
 import copy
+import os
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
-from support.models.plain import Net, assert_same, fit, weights, world_mesh
+from support.fabrics import launch
+from support.models.plain import PLAN, Net, assert_same, fit, weights, world_mesh
+from support.models.twins import assert_close, results
 from support.ranks import failure, logged, run
 from torch import nn
 from torch.ao import quantization
@@ -291,6 +295,64 @@ def test_a_mismatch_changes_nothing_whatever_the_load_code_did(name):
         assert model.pop("lazy").has_uninitialized_params()
         assert_same(observed(model), before)
         assert all(a is b for a, b in zip(model.parameters(), tensors, strict=True))
+
+    run(2, main)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(9, torch.float32), (6, torch.float64)])
+def test_an_optimizer_still_trains_a_sharded_weight_to_which_the_load_code_gives_other_data(rows, dtype):
+    class Growing(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.weight.data = torch.cat([self.weight.data.to(dtype), torch.ones(rows - 6, 4, dtype=dtype)])
+            self.weight.data[:2] = state[f"{prefix}weight"][:2]
+
+    def main(_=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(Growing(4, 6, bias=False))
+        if dist.is_initialized():
+            apply_tp_plan(model, world_mesh(), {"0": "colwise"})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        load_checkpoint("a.pt", model) if dist.is_initialized() else model.load_state_dict(torch.load("a.pt"))
+        model[0].weight.square().sum().backward()
+        optimizer.step()
+        return weights(model)
+
+    torch.save({"0.weight": torch.randn(6, 4)}, "a.pt")
+    assert_same(run(2, main), [main()] * 2)
+
+
+def with_more_words(model, state, *_):
+    for name in ("embed", "head"):
+        model.get_submodule(name).weight = nn.Parameter(state[f"{name}.weight"].clone())
+
+
+@pytest.mark.parametrize("by_load", [True, False])
+def test_sharded_layers_follow_weights_of_a_larger_vocabulary(by_load):
+    torch.save(state := weights(truth := Net(vocab=18, seed=1)), "a.pt")
+    ids = torch.arange(18).view(2, 9)
+
+    def main(_):
+        model = apply_tp_plan(with_hook(Net(seed=1), "pre", with_more_words), world_mesh(), PLAN)
+        if not by_load:
+            with_more_words(model, state)
+        load_checkpoint("a.pt", model)
+        assert_close(results(model, lambda m: m(ids)), results(truth, lambda m: m(ids)))
+
+    run(2, main)
+
+
+def test_under_fsdp_such_weights_are_refused_by_name():
+    torch.save({"model": (state := weights(Net(vocab=18)))}, path := os.path.abspath("a.pt"))
+
+    def main(_):
+        fabric = launch(tensor_parallel_size=1, tp_plan=None, fsdp_size=2)
+        before = weights(model := fabric.setup(with_hook(Net(seed=1), "pre", with_more_words)))
+        text = failure(fabric.load, path, {"model": model})
+        assert "resizes embed.weight, which FSDP2 has sharded; nothing was loaded" in text
+        assert_same(weights(model), before)
+        with_more_words(model, state)
+        with pytest.raises(RuntimeError, match=r"embed.weight is under FSDP2, which would ignore the tensor"):
+            model(torch.zeros(1, 1).long())
 
     run(2, main)
 

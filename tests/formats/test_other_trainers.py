@@ -14,6 +14,7 @@ from support.models.foreign import PLAN, SAVED_AT, STEPS, TOKENS, TRAINERS, Tagg
 from support.models.plain import assert_same, saved, weights, world_mesh
 from support.ranks import alone, failure, run
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from lightning_tp_ckpt import CheckpointError, apply_tp_plan, load_checkpoint
 
@@ -56,6 +57,37 @@ def test_a_run_of_accelerate_or_transformers_goes_on():
     run(2, main)
     Path("accelerate/optimizer.bin").write_text("The weights alone do not depend on this file.")
     load_checkpoint("accelerate", Tagger())
+
+
+def test_a_run_of_accelerate_under_fsdp_goes_on():
+    def write(rank):
+        from accelerate import FullyShardedDataParallelPlugin, PartialState
+        from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+
+        state = PartialState(cpu=True)
+        optimizer, scheduler = fully_shard(model := Tagger(), mesh=world_mesh()).optimizer()
+        train(model, optimizer, scheduler, range(SAVED_AT))
+        for folder, kind in kinds.items():
+            plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
+            save_fsdp_model(plugin, state, model, folder, use_dcp=folder != per_rank)
+            save_fsdp_optimizer(plugin, state, optimizer, model, folder, use_dcp=folder != per_rank)
+            if rank == 0:
+                torch.save(scheduler.state_dict(), f"{folder}/scheduler.bin")
+        train(model, optimizer, scheduler, range(SAVED_AT, STEPS))
+        return weights(model)
+
+    def main(_):
+        assert "is one rank's shard of a DTensor" in failure(load_checkpoint, per_rank, Tagger())
+        for folder in (full, sharded):
+            optimizer, scheduler = apply_tp_plan(model := Tagger(seed=1), world_mesh(), PLAN).optimizer()
+            load_checkpoint(folder, model, optimizer=optimizer, lr_scheduler=scheduler)
+            train(model, optimizer, scheduler, range(SAVED_AT, STEPS))
+            assert_same(weights(model), final, atol=2e-5)
+
+    full, sharded, per_rank = map(os.path.abspath, ("full", "sharded", "per_rank"))
+    kinds = {full: "FULL_STATE_DICT", sharded: "SHARDED_STATE_DICT", per_rank: "SHARDED_STATE_DICT"}
+    final = run(2, write)[0]
+    run(2, main)
 
 
 def test_stages_match_state_by_the_models_order_and_not_by_that_of_a_safetensors_file():

@@ -13,6 +13,7 @@ from lightning_tp_ckpt._deferred.sources import InMemoryTensor, LiveTensor, Tens
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, as_source, is_dense_tensor
 from lightning_tp_ckpt._parallel import meta
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
+from lightning_tp_ckpt._sharding import layout
 from lightning_tp_ckpt._sharding.dtensors import allocate_sharded
 
 
@@ -76,9 +77,13 @@ def _settle(change: Change, recording: Recording, device: torch.device) -> tuple
     if (after.shape, after.dtype) == (original.shape, original.dtype):
         return original, None if isinstance(source, LiveTensor) and source.tensor is original else source
     new = _allocated(after, original, device)
-    if isinstance(original, DTensor) or original.is_meta or leaf is None:
+    if original.is_meta or leaf is None or isinstance(original, DTensor) != isinstance(new, DTensor):
         return new, source
-    leaf.tensor, original.data = original.data, new.data  # an optimizer may hold this very object
+    if isinstance(original, DTensor) and isinstance(new, DTensor):  # an optimizer may hold this very object
+        leaf.tensor = layout.wrap_like(layout.local(original), original)
+        layout.rebind(original, new)
+    else:
+        leaf.tensor, original.data = original.data, new.data
     return original, source
 
 

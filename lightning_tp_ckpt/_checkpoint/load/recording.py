@@ -23,6 +23,7 @@ from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, with_inner_shards
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
 from lightning_tp_ckpt._parallel.whole.entries import has_other_pre_hooks
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import record_of
 from lightning_tp_ckpt._sharding.layout import local
 
 _WIDE = 32  # children
@@ -74,7 +75,7 @@ class Recording:
 
         def last_hook(_: nn.Module, keys: KeyLists) -> None:
             if self._has_copies or self.customised:
-                self._refuse_subclasses(state)
+                self._refuse_unfit(state)
             review(keys)
             if strict and any(keys):  # a post-hook may excuse them, and must say so before anything is loaded
                 self.run_post_hooks(only_users=True)
@@ -92,18 +93,26 @@ class Recording:
             set_swap_module_params_on_conversion(False)  # the same values, by a plain copy
             self._model.load_state_dict(state, strict=strict)
 
-    def _refuse_subclasses(self, state: Mapping[str, object]) -> None:
-        """Raises if a tensor that is not dense would have to be cut into shards, or to be given memory."""
+    def _refuse_unfit(self, state: Mapping[str, object]) -> None:
+        """Raises if FSDP2's weight is resized, or a tensor that is not dense would have to be cut or given memory."""
         for prefix, module in prefixed_modules(self._model):
             for table in _tables([module]):
                 for name, now in table.items():
-                    if now is None or is_dense_tensor(now) or nn.parameter.is_lazy(now):
+                    if now is None or nn.parameter.is_lazy(now):
+                        continue
+                    before = self._before.get((id(table), name), now)
+                    if record_of(before) is not None and now.shape != before.shape:
+                        raise CheckpointError(
+                            f"the model's load code resizes {prefix}{name}, which FSDP2 has sharded\n"
+                            f"Build it with the shape {tuple(now.shape)}."
+                        )
+                    if is_dense_tensor(now):
                         continue
                     what = f"{prefix}{name} is a {describe_kind(now)}"
                     if now.is_meta:
                         raise CheckpointError(f"{what}, without memory\nCreate it on a real device before the load.")
                     is_loaded = prefix + name in state or id(now) not in self.stand_ins
-                    if is_loaded and not isinstance(now, DTensor) and is_cut(self._before.get((id(table), name), now)):
+                    if is_loaded and not isinstance(now, DTensor) and is_cut(before):
                         raise CheckpointError(
                             f"{what}, which cannot be cut into shards\n"
                             "Keep its layer unsharded, or load plain weights and convert them afterwards."

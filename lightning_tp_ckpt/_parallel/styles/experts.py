@@ -78,6 +78,7 @@ class WholeExperts(LocalStyle):
     @torch.compiler.disable
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Is never compiled. The number of rows depends on the data, so a graph would break amid the swaps."""
+        self._count = expert_count(module) or self._count  # load code may have changed it
         return super().__call__(module, *args, **kwargs)
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:

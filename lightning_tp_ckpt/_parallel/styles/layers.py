@@ -54,9 +54,12 @@ class LayerStyle(LocalStyle):
     A weight that is computed from other tensors, as by a parametrisation or by pruning, stays replicated.
 
     Attributes:
+        width: The whole size of the weight's cut dim.
         on_whole_weights: Makes the layer gather its weights, and compute what one device does. It still takes and gives
             this rank's parts. It is set where the layer's own `forward` uses tensors that the style cannot cut.
     """
+
+    width: int
 
     def __init__(self, layer: nn.Module, splits: Mapping[str, Split]) -> None:
         super().__init__({name: split for name, split in splits.items() if layer._parameters.get(name) is not None})
@@ -73,6 +76,13 @@ class LayerStyle(LocalStyle):
         super().wrap_in(wrapper, layer)
         self._is_plain = False
         self.on_whole_weights |= self._is_derived
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Follows a weight that has been resized, as by load code that takes the file's vocabulary."""
+        weight, dim = self.layer(module)._parameters.get("weight"), self._cuts["weight"].dim
+        if weight is not None and dim is not None and weight.shape[dim] != self.width:
+            self.width = weight.shape[dim]
+        return super().__call__(module, *args, **kwargs)
 
     def _operand(self, layer: nn.Module, name: str) -> Any:
         """Returns this rank's part of a plain layer's weight or bias, also if that is computed."""
@@ -242,7 +252,7 @@ class Vocabulary(LayerStyle):
 
     def __init__(self, layer: nn.Embedding) -> None:
         super().__init__(layer, {"weight": Split(0)})
-        self._size = layer.num_embeddings
+        self.width = layer.num_embeddings
         self._foreign: Any = None  # during a call, which ids other ranks hold
 
     def _run(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> Tensor:
@@ -251,7 +261,7 @@ class Vocabulary(LayerStyle):
 
     def _before(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         ids = args[0]
-        first, count = self.own_span(self._size)
+        first, count = self.own_span(self.width)
         self._fan_out_parameters(module)
         layer: Any = self.layer(module)
         if not count:
@@ -260,7 +270,7 @@ class Vocabulary(LayerStyle):
         self.swap(layer, "padding_idx", row if 0 <= row < count else None)
         self.swap(self, "_foreign", foreign := (ids < first) | (ids >= first + count))
         # An id outside the vocabulary stays outside this rank's rows, and fails as it does on one device.
-        invalid = (ids < 0) | (ids >= self._size)
+        invalid = (ids < 0) | (ids >= self.width)
         return ((ids - first).masked_fill(foreign, 0).masked_fill(invalid, -1), *args[1:]), kwargs
 
     def _after(self, module: nn.Module, args: Arguments, output: Tensor) -> Tensor:

@@ -140,12 +140,7 @@ def before_showing(record: Any, parameter: Tensor) -> None:
     notes, name = vars(record), record.sharded_param.whole_name
     gathered = notes.get("_unsharded_param")
     if parameter is gathered:
-        if not _is_in_its_places(record):
-            raise RuntimeError(
-                f"{name} is under FSDP2, which would ignore the tensor that has been put in its place, as by "
-                "torch.func.functional_call or a parametrisation. Write to the parameter instead, make the change "
-                "before the model is sharded, or leave that layer out of FSDP2."
-            )
+        require_in_its_places(record)
         if _SHOWN not in notes:
             with DisableTorchFunctionSubclass():
                 notes[_SHOWN] = _Shown(version_of(parameter), parameter.requires_grad, _writes_to(record.sharded_param))
@@ -168,13 +163,18 @@ def before_showing(record: Any, parameter: Tensor) -> None:
             )
 
 
-def _is_in_its_places(record: Any) -> bool:
-    """Whether every module that had the parameter still shows one of FSDP2's forms of it."""
+def require_in_its_places(record: Any) -> None:
+    """Raises unless every module that had the parameter still shows one of FSDP2's forms of it."""
     info = record._module_info
     forms = (vars(record).get(name) for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"))
     own = {id(form) for form in forms if form is not None}
     places = zip((info.module, *info.shared_modules), (info.param_name, *info.shared_param_names), strict=True)
-    return is_parameter(record.sharded_param) and all(id(m._parameters.get(name)) in own for m, name in places)
+    if not (is_parameter(record.sharded_param) and all(id(m._parameters.get(name)) in own for m, name in places)):
+        raise RuntimeError(
+            f"{record.sharded_param.whole_name} is under FSDP2, which would ignore the tensor that has been put in its "
+            "place, as by torch.func.functional_call or a parametrisation. Write to the parameter instead, make the "
+            "change before the model is sharded, or leave that layer out of FSDP2."
+        )
 
 
 def _has_changed(record: Any, gathered: Tensor) -> bool:

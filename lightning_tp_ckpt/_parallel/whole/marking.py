@@ -16,7 +16,7 @@ from lightning_tp_ckpt._base.hooks import home_of, wrap_method
 from lightning_tp_ckpt._base.names import modules_in, prefixed_modules, unwrapped
 from lightning_tp_ckpt._deferred.interception import intercept_for_good
 from lightning_tp_ckpt._parallel.successors import forwarding, is_replaced
-from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import before_showing, require_in_its_places
 from lightning_tp_ckpt._parallel.whole.fsdp_patches import reach_parameters
 from lightning_tp_ckpt._parallel.whole.meeting import watch
 from lightning_tp_ckpt._parallel.whole.moves import FSDP_AXES, FSDP_PARAMETERS
@@ -82,6 +82,14 @@ def _show_parameter(method: Callable[..., None], record: Any, parameter: nn.Para
     method(record, parameter)
 
 
+def _follow_parameter(method: Callable[..., None], record: Any) -> None:
+    """Wraps the method by which FSDP2 takes up a new parameter, and which fails on one that is not sharded."""
+    now = record._module_info.module._parameters.get(record._module_info.param_name)
+    if isinstance(record.sharded_param, WholeTensor) and not isinstance(now, DTensor):
+        require_in_its_places(record)
+    method(record)
+
+
 def _shard_group(method: Callable[..., None], group: Any, params: Any, modules: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps the method in which `fully_shard` replaces parameters, for a plain loop's call after `apply_tp_plan`."""
     is_ours = not _sharding and any(inner in _prefixes for module in modules for inner in modules_in(module))
@@ -94,4 +102,5 @@ def _shard_group(method: Callable[..., None], group: Any, params: Any, modules: 
 for kinds in (optimizers_foreach_types, _foreach_utils._foreach_supported_types):  # torch goes by the exact type
     kinds.append(WholeTensor)
 wrap_method(FSDPParam, "_setattr_on_modules", _show_parameter)
+wrap_method(FSDPParam, "reset_sharded_param", _follow_parameter)
 wrap_method(FSDPParamGroup, "__init__", _shard_group)
