@@ -73,8 +73,7 @@ def _for_layer(module: nn.Module, choice: Choice, degree: int) -> ParallelStyle 
     columns, whole = "colwise" in name, name.endswith(("_output", "_input"))
     layer = base_of(module)
     if isinstance(layer, nn.Embedding) and not ratio:
-        if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
-            raise ValueError(f"{choice.path} uses max_norm, sparse or scale_grad_by_freq, and cannot be sharded")
+        layers.refuse_unfit_embedding(layer, choice.path)
         if not columns:
             return _around(module, layers.Vocabulary(layer), choice.path, degree)
         whole = name != "colwise"

@@ -44,6 +44,11 @@ def features(layer: nn.Module) -> tuple[int, int]:
     return shape[1 - dim], shape[dim]
 
 
+def refuse_unfit_embedding(layer: nn.Module, name: str) -> None:
+    if isinstance(layer, nn.Embedding) and (layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq):
+        raise ValueError(f"{name} uses max_norm, sparse or scale_grad_by_freq, and cannot be sharded")
+
+
 def _output_dim(layer: nn.Module) -> int:
     return int(is_transposed(layer) or isinstance(layer, nn.Embedding))
 
@@ -63,7 +68,7 @@ class LayerStyle(LocalStyle):
 
     def __init__(self, layer: nn.Module, splits: Mapping[str, Split]) -> None:
         super().__init__({name: split for name, split in splits.items() if layer._parameters.get(name) is not None})
-        self._cuts = dict(splits)
+        self._cuts, self._class_forward = dict(splits), type(layer).forward
         forward = vars(layer).get("forward", type(layer).forward)
         self._is_plain = forward is nn.Linear.forward
         self.is_exact = self._is_plain or forward is nn.Embedding.forward or is_transposed(layer)
@@ -78,15 +83,19 @@ class LayerStyle(LocalStyle):
         self.on_whole_weights |= self._is_derived
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Follows a weight that has been resized, as by load code that takes the file's vocabulary."""
-        weight, dim = self.layer(module)._parameters.get("weight"), self._cuts["weight"].dim
+        """Follows what has become of the layer since it was sharded, such as a larger vocabulary or another class."""
+        layer = self.layer(module)
+        refuse_unfit_embedding(layer, "an embedding in the plan")
+        if type(layer).forward is not self._class_forward:
+            self.on_whole_weights = True
+        weight, dim = layer._parameters.get("weight"), self._cuts["weight"].dim
         if weight is not None and dim is not None and weight.shape[dim] != self.width:
             self.width = weight.shape[dim]
         return super().__call__(module, *args, **kwargs)
 
     def _operand(self, layer: nn.Module, name: str) -> Any:
         """Returns this rank's part of a plain layer's weight or bias, also if that is computed."""
-        if is_tensor_parallel(parameter := layer._parameters.get(name)):
+        if self._is_as_cut(parameter := layer._parameters.get(name), name):
             return parameter.to_local()
         if (whole := getattr(layer, name)) is None:
             return None

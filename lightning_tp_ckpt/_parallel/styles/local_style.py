@@ -82,6 +82,7 @@ class LocalStyle(ParallelStyle):
         self.extras: list[Callable[[Any, Any], None]] = []
         self.company: list[tuple[nn.Module, nn.Module, str]] = []
         self.layer_path = ""
+        self._placements: dict[str, tuple[Placement, ...]] = {}  # by path, as `splits` has made them
         self._swapped: list[tuple[object, str, object]] = []
 
     @property
@@ -106,7 +107,7 @@ class LocalStyle(ParallelStyle):
             raise ValueError(f"a {type(module).__name__} has a style already; shard it in one place only")
         self.mesh, self._group_name = device_mesh, collectives.group_of(device_mesh)[0]
         for path, split in self.splits.items():
-            self._distribute(*owner_of(module, path), split)
+            self._placements[path] = self._distribute(*owner_of(module, path), split).placements
         self._own_forward = vars(module).get("forward")
         self._input_name = next(iter(inspect.signature(module.forward).parameters), "")
         vars(module).update({"forward": types.MethodType(_styled(type(module)), module), _STYLE: self})
@@ -153,7 +154,7 @@ class LocalStyle(ParallelStyle):
     def _run_whole(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
         for path, (dim, ratio) in self.splits.items():
             owner, name = owner_of(module, path)
-            if is_tensor_parallel(parameter := owner._parameters.get(name)):
+            if self._is_as_cut(parameter := owner._parameters.get(name), path):
                 own = parameter.to_local()
                 self.swap(owner, name, own if dim is None else self.gather(own, parameter.shape[dim], dim, ratio))
         return self._forward(module, args, kwargs)
@@ -177,7 +178,11 @@ class LocalStyle(ParallelStyle):
                 f"{type(module).__name__}.{path} was parametrised or pruned after it was sharded. Do that before, or "
                 "leave the module out of the plan."
             )
-        return parameter.to_local() if is_tensor_parallel(parameter) else self._part_of(parameter, self.splits[path])
+        return parameter.to_local() if self._is_as_cut(parameter, path) else self._part_of(parameter, self.splits[path])
+
+    def _is_as_cut(self, tensor: object, path: str) -> TypeGuard[DTensor]:
+        """Whether its local tensor is this rank's part. One that the user has put there may be laid out in any way."""
+        return is_tensor_parallel(tensor) and tensor.placements == self._placements.get(path)
 
     def _part_of(self, tensor: Tensor, split: Split) -> Tensor:
         return gathered(tensor) if split.dim is None else self.cut(gathered(tensor), split.dim, split.ratio)
@@ -198,7 +203,7 @@ class LocalStyle(ParallelStyle):
             else:
                 table[name] = value
 
-    def _distribute(self, module: nn.Module, name: str, split: Split) -> None:
+    def _distribute(self, module: nn.Module, name: str, split: Split) -> DTensor:
         whole, degree, (dim, ratio) = getattr(module, name), self.mesh.size(), split
         placement: Placement = Replicate() if dim is None else Shard(dim)
         data = whole.detach()
@@ -211,6 +216,7 @@ class LocalStyle(ParallelStyle):
             mesh, placement = fused_sharding(self.mesh, dim, ratio)
             sharded = wrap(sharded.to_local(), mesh, [placement], whole.shape)
         module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
+        return sharded
 
     def own_span(self, size: int) -> tuple[int, int]:
         """Returns the start and length of this rank's share of `size` rows."""

@@ -83,9 +83,10 @@ def _show_parameter(method: Callable[..., None], record: Any, parameter: nn.Para
 
 
 def _follow_parameter(method: Callable[..., None], record: Any) -> None:
-    """Wraps the method by which FSDP2 takes up a new parameter, and which fails on one that is not sharded."""
-    now = record._module_info.module._parameters.get(record._module_info.param_name)
-    if isinstance(record.sharded_param, WholeTensor) and not isinstance(now, DTensor):
+    """Wraps the method by which FSDP2 takes up a new parameter, which it takes to be cut as the old one was."""
+    old, new = record.sharded_param, record._module_info.module._parameters.get(record._module_info.param_name)
+    is_alike = isinstance(new, DTensor) and (new.shape, new.placements) == (old.shape, old.placements)
+    if isinstance(old, WholeTensor) and not is_alike:
         require_in_its_places(record)
     method(record)
 
