@@ -29,6 +29,7 @@ def test_one_family_of_each_mechanism_works():
 
 
 @pytest.mark.slow
+@pytest.mark.traced
 @pytest.mark.timeout(1800)
 def test_one_family_of_each_mechanism_works_with_all_options_at_once():
     options = dict.fromkeys(("sequence_parallel", "loss_parallel", "activation_checkpointing"), True)

@@ -134,7 +134,7 @@ def test_adapters_add_no_collective():
     assert run(2, main)[0] == ((2, 2), (2, 2))
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.traced])])
 def test_dropout_and_float32_adapters_on_a_bfloat16_base(compiled):
     config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False, lora_dropout=0.3)
     model = peft.get_peft_model(Net(hidden=7).bfloat16(), config)
