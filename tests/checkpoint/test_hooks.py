@@ -64,6 +64,27 @@ def test_padding_a_vocabulary(state):
     assert_same(loaded(hook, vocab=16)[1], state)
 
 
+@pytest.mark.parametrize("make", [torch.zeros_like, torch.clone, lambda saved: saved], ids=["zeros", "clone", "itself"])
+def test_a_hook_may_make_the_models_tensors_from_those_of_the_file(make):
+    class Growing(Net):
+        def __init__(self, vocab=13, seed=1):
+            super().__init__(vocab=vocab, seed=seed)
+            self.register_buffer("queue", torch.randn(vocab))
+
+        def on_load_checkpoint(self, checkpoint):
+            state = checkpoint["state_dict"]
+            self.queue, self.head.weight = make(state["queue"]), torch.nn.Parameter(make(state["head.weight"]))
+            self.embed.weight = torch.nn.Parameter(make(state["embed.weight"]))
+
+    def main(_=None):
+        fit(model := Growing(), {"tp_plan": PLAN}, "a.ckpt", max_epochs=2)
+        assert type(model.queue) is torch.Tensor
+        return weights(model)
+
+    fit(Growing(vocab=18, seed=0), max_epochs=1, save="a.ckpt")
+    assert_same(run(2, main), [main()] * 2, 1e-5)
+
+
 def test_keeping_the_models_own_tensor_for_a_key(state):
     def hook(self, checkpoint):
         for key, own in self.state_dict().items():

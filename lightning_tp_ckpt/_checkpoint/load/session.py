@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.logs import at_rate, in_units, log
 from lightning_tp_ckpt._base.memory import without_collection
+from lightning_tp_ckpt._base.names import named_tensors
 from lightning_tp_ckpt._base.options import Options
 from lightning_tp_ckpt._checkpoint import metadata
 from lightning_tp_ckpt._checkpoint.arguments import WeightFiles
@@ -181,6 +182,10 @@ class LoadSession:
                 that are made of the model's own tensors.
             section: The key under which the source has that state dict.
         """
+        if state is not None:  # a hook may have given the model tensors that it made of the file's, as by `zeros_like`
+            for tensor in named_tensors(model).values():
+                if type(tensor) is DeferredTensor:
+                    tensor.become(tensor.real_view())
         control, load = self.control, WeightLoad(self.control, self._publisher, model, device, files.excludes_frozen)
         self._weights.append(load)
         if state is None:

@@ -25,7 +25,8 @@ class MultiheadHeads(LocalStyle):
         super().__init__({name: splits[name] for name, _ in module.named_parameters() if name in splits})
 
     def _run(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> tuple[Tensor, Tensor | None]:
-        return self._attend(module, *args, **kwargs)
+        """Runs a `forward` that the module has been given since, as by another class, on whole weights."""
+        return self._attend(module, *args, **kwargs) if is_multihead(module) else self._run_whole(module, args, kwargs)
 
     def _attend(
         self,
