@@ -30,7 +30,7 @@ class DeferredScope:
     """The deferred tensors of one open checkpoint. `read(source, box, out)` fills any tensor with a box's values."""
 
     def __init__(self, read: Callable[[TensorSource, Box, Tensor], None]) -> None:
-        self.read = read
+        self.read, self.is_open = read, True
         # Not a `WeakValueDictionary`, which runs Python code whenever one of its values is added or dies.
         self._made: dict[int, weakref.ref[DeferredTensor]] = {}
 
@@ -44,6 +44,18 @@ class DeferredScope:
     def living(self) -> list["DeferredTensor"]:
         """The tensors that something still refers to, oldest first."""
         return [tensor for reference in list(self._made.values()) if (tensor := reference()) is not None]
+
+    def end(self) -> None:
+        """Makes its tensors ordinary ones."""
+        for tensor in reversed(self.living()):  # a view holds on to the tensor that it came from
+            tensor.become(tensor.real_view())
+        self.is_open = False
+
+    def live(self, tensor: Tensor) -> Tensor:
+        """Returns a deferred copy of a sharded tensor, which gathers only if it must. Others stay as they are."""
+        if not isinstance(tensor, DTensor):
+            return tensor
+        return DeferredTensor(LiveTensor(tensor.detach().clone()), self, tensor.device)
 
     def evaluate(self, source: TensorSource, device: torch.device = CPU) -> Tensor:
         values = allocate(source.shape, source.dtype, device)

@@ -135,12 +135,12 @@ class Restorer:
                     steps.restore_model()
                 steps.restore_datamodule()
                 self._prepare_averaging(steps.checkpoint)
-                with session.user_code():
+                with session.user_code(self._module):
                     steps.restore_callbacks()
 
     def _run_hook(self, hook: Callable[[object], None], checkpoint: object) -> None:
         assert self._session is not None
-        with self._session.user_code():
+        with self._session.user_code(self._module):
             hook(checkpoint)
 
     def open(self, location: Location, weights_only: bool | None) -> dict[str, Any]:

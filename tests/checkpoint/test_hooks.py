@@ -85,6 +85,52 @@ def test_a_hook_may_make_the_models_tensors_from_those_of_the_file(make):
     assert_same(run(2, main), [main()] * 2, 1e-5)
 
 
+MEETINGS = {
+    "into rows": lambda own, saved: (own.data[:9].copy_(saved[:9]), own)[1],
+    "plain values into rows": lambda own, _: (own.data[2:].copy_(torch.ones(11, 8)), own)[1],
+    "into rows of a new tensor": lambda own, saved: (new := own.new_zeros(own.shape), new[:3].copy_(saved[:3]))[0],
+    "as data": lambda own, saved: (setattr(own, "data", saved.clone()), own)[1],
+    "blend": lambda own, saved: 0.3 * own.data + 0.7 * saved,
+    "blend after a look": lambda own, saved: (is_first() and saved.norm().item(), saved + own.data)[1],
+    "joined": lambda own, saved: torch.cat([own.data[:5], saved[5:]]),
+    "compared": lambda own, saved: saved + torch.equal(own, saved) + (own - saved).norm().item(),
+}
+
+
+def is_first():
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+
+
+@pytest.mark.parametrize(
+    "strategy", [{"tp_plan": PLAN}, {"tensor_parallel_size": 1, "fsdp_size": 2}], ids=["tp", "fsdp"]
+)
+@pytest.mark.parametrize("in_callback", [False, True])
+def test_a_hook_may_combine_a_sharded_weight_with_the_files_tensors(state, strategy, in_callback):
+    def resumed(meet):
+        def hook(model, checkpoint):
+            entries = checkpoint["state_dict"]
+            entries["head.weight"] = result = meet(model.head.weight, entries["embed.weight"])
+            model.scale = result.detach().mean(0) * entries["blocks.0.norm.weight"]
+
+        class Model(Net):
+            def __init__(self):
+                super().__init__(seed=1)
+                self.register_buffer("scale", torch.zeros(8), persistent=False)
+
+            def on_load_checkpoint(self, checkpoint):
+                in_callback or hook(self, checkpoint)
+
+        callback = L.pytorch.callbacks.LambdaCallback(on_load_checkpoint=lambda _, *rest: in_callback and hook(*rest))
+        fit(model := Model(), strategy, "a.ckpt", max_epochs=2, callbacks=[callback], enable_checkpointing=False)
+        assert type(model.scale) is torch.Tensor
+        return weights(model) | {"scale": model.scale}
+
+    def main(_=None):
+        return {name: resumed(meet) for name, meet in MEETINGS.items()}
+
+    assert_same(run(2, main), [main()] * 2, 1e-5)
+
+
 def test_keeping_the_models_own_tensor_for_a_key(state):
     def hook(self, checkpoint):
         for key, own in self.state_dict().items():

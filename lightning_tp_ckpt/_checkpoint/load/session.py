@@ -119,10 +119,16 @@ class LoadSession:
         self._is_assembled = True
 
     @contextlib.contextmanager
-    def user_code(self) -> Iterator[None]:
-        """Surrounds hooks, which may read and write the model's sharded tensors as whole ones. Every rank enters it."""
+    def user_code(self, model: nn.Module) -> Iterator[None]:
+        """Surrounds hooks, which may read and write the model's sharded tensors as whole ones. Every rank enters it.
+
+        The deferred tensors that they have put into the model, such as `zeros_like` a saved one, then get their values.
+        """
         with self._publisher.gathers.agreeing(), ShardedCopies():
             yield
+            for tensor in named_tensors(model).values():
+                if type(tensor) is DeferredTensor:
+                    tensor.become(tensor.real_view())
 
     def open(self, source: LoadSource) -> None:
         """Indexes the checkpoint, which rank 0 then has as `tree`."""
@@ -182,10 +188,6 @@ class LoadSession:
                 that are made of the model's own tensors.
             section: The key under which the source has that state dict.
         """
-        if state is not None:  # a hook may have given the model tensors that it made of the file's, as by `zeros_like`
-            for tensor in named_tensors(model).values():
-                if type(tensor) is DeferredTensor:
-                    tensor.become(tensor.real_view())
         control, load = self.control, WeightLoad(self.control, self._publisher, model, device, files.excludes_frozen)
         self._weights.append(load)
         if state is None:
@@ -267,8 +269,7 @@ class LoadSession:
         if control.share(bool(items), any):
             self._filler.fill(items)
         for scope in scopes:
-            for tensor in reversed(scope.living()):  # a view holds on to the tensor that it came from
-                tensor.become(tensor.real_view())
+            scope.end()
         control.agree()
         self.close()
         read, sent = self._reader.bytes_read, self._filler.bytes_sent + self._publisher.server.bytes_sent

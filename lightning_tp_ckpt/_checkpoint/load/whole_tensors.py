@@ -99,7 +99,7 @@ def _holders(tensor: Tensor) -> tuple[int, ...]:
 
 
 class ShardedCopies(TorchFunctionMode):
-    """Lets `copy_` take a whole tensor into a sharded one. Of a deferred tensor each rank fetches only its own part."""
+    """Lets `copy_` take a whole tensor into a bare DTensor. Of a deferred one each rank fetches only its own part."""
 
     def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.copy_ and len(args) > 1 and _is_whole_value(args[1], args[0]):
@@ -115,4 +115,4 @@ def accept_in_optimizer(optimizer: Optimizer) -> None:
 
 def _is_whole_value(value: object, target: Tensor) -> bool:
     is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
-    return is_whole and isinstance(target, DTensor) and value.shape == target.shape  # type: ignore[attr-defined]
+    return is_whole and type(target) is DTensor and value.shape == target.shape  # type: ignore[attr-defined]

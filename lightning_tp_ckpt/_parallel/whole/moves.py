@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
+from lightning_tp_ckpt._deferred.tensor import real
 from lightning_tp_ckpt._parallel.dims import DATA_AXIS
 from lightning_tp_ckpt._parallel.styles.collectives import needs_grad, paired
 from lightning_tp_ckpt._parallel.whole.edits import Writes, count_edit
@@ -81,7 +82,7 @@ class Form(NamedTuple):
         """Returns this rank's part of a tensor of this shape, outside autograd. One cut otherwise is gathered."""
         if self.fits(tensor):
             return layout.local(tensor).detach()
-        return own_part(gather_whole(tensor), self.mesh, self.placements)
+        return real(own_part(gather_whole(tensor), self.mesh, self.placements))
 
     def meet(self, action: str, axes: Sequence[int] | None = None) -> None:
         if THREAD.meets and self.mesh.get_coordinate() is not None:

@@ -1,7 +1,8 @@
 """Decides how a torch function runs on tensors that act as whole ones.
 
-With a bare DTensor among its operands, it is code that was written for DTensors, and gets their rules. Else it runs on
-the shards if one of `rules.py` takes it, and on gathered copies if none does.
+With a bare DTensor among its operands, it is code that was written for DTensors, and gets their rules. With a tensor
+of a checkpoint, its result is deferred too. Else it runs on the shards if one of `rules.py` takes it, and on gathered
+copies if none does.
 """
 
 import functools
@@ -133,6 +134,9 @@ def _compute(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 def run(call: TorchCall) -> Any:
     targets = [tensor for tensor in call.written if is_marked(tensor)]
+    for tensor in () if targets else call.tensors:
+        if type(tensor) is DeferredTensor and (scope := tensor.deferred.scope).is_open:
+            return call.on(scope.live)
     if not targets and _is_for_dtensors(call):
         return run_as_dtensors(call)
     for target in targets if torch.is_grad_enabled() and call.written is not call.tensors else ():
@@ -157,7 +161,7 @@ def _draw_slice(call: TorchCall) -> Any:
 
 def _is_for_dtensors(call: TorchCall) -> bool:
     """Returns whether a bare DTensor takes part, unless it is cut as the other operands are, as a loaded moment is."""
-    if not any(type(tensor) in (DTensor, DeferredTensor) for tensor in call.tensors):
+    if not any(type(tensor) is DTensor for tensor in call.tensors):
         return False
     form = Form.of(next(tensor for tensor in call.tensors if is_marked(tensor)))
     is_alike = rule_for(call.name) is not None and all(map(form.fits, call.tensors))
