@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -217,8 +217,15 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor) else tensor
 
 
+def current(tensor: DTensor) -> DTensor:
+    """Returns the tensor. If it is a view whose own memory has fallen behind what it shows, gathers a new copy."""
+    view = getattr(tensor, "view_of", None)
+    return cast(DTensor, tensor.clone()) if view is not None and view.is_outdated() else tensor
+
+
 def settled(tensor: DTensor) -> DTensor:
-    """Returns the tensor with its pending sums carried out, which is a collective call if there are any."""
+    """Returns a tensor whose own memory holds its values. A pending sum or an outdated view takes a collective call."""
+    tensor = current(tensor)
     if any(placement.is_partial() for placement in tensor.placements):
         return tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
     return tensor

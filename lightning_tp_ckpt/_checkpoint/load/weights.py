@@ -25,7 +25,7 @@ from lightning_tp_ckpt._deferred import operators
 from lightning_tp_ckpt._deferred.sources import LiveTensor, uses_model
 from lightning_tp_ckpt._deferred.tensor import DeferredTensor, is_dense_tensor
 from lightning_tp_ckpt._parallel import meta
-from lightning_tp_ckpt._parallel.whole.edits import forget_edits
+from lightning_tp_ckpt._parallel.whole.edits import note_overwritten
 
 
 def bulk_weights(state: Mapping[str, object]) -> set[int]:
@@ -277,8 +277,8 @@ class WeightLoad:
     def finish(self) -> None:
         """Runs the model's post-hooks on the loaded tensors, and warns of the keys that were skipped."""
         assert self._recording is not None
+        note_overwritten(self.filled)
         meta.mark_filled(self.model)
-        forget_edits(self.filled)
         self.namer.after_load()
         self._recording.run_post_hooks()
         if self._left_out:

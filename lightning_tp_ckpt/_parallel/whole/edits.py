@@ -37,8 +37,10 @@ def count_edit(tensor: Tensor, earlier: int | None = None) -> None:
         _by_memory[own.untyped_storage()] = 1 + (edits_of(tensor) if earlier is None else earlier)
 
 
-def forget_edits(tensors: Iterable[Tensor]) -> None:
-    """For tensors that a load has overwritten."""
+def note_overwritten(tensors: list[Tensor]) -> None:
+    """For tensors whose memory a load has filled. Tells views, autograd and caches of that, and forgets their edits."""
+    Writes.count += 1
+    torch.autograd.graph.increment_version(tensors)
     for own in filter(is_plain, map(local, tensors)) if _by_memory else ():
         _by_memory.pop(own.untyped_storage(), None)
 

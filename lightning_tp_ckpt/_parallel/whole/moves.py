@@ -118,12 +118,12 @@ def gathered(value: T, action: str = "a use") -> T | Tensor:
     """Returns a DTensor's values as a plain tensor, and anything else as it is. A replicated one is not copied."""
     if not isinstance(value, DTensor):
         return value
-    if not is_sharded(value):
-        return share_of(value)
-    form = Form.of(value)
-    if not value.is_meta:
+    if not is_sharded(tensor := layout.current(value)):
+        return share_of(tensor)
+    form = Form.of(tensor)
+    if not tensor.is_meta:
         form.meet(action)
-    return paired(value, _gather, functools.partial(_scatter, _settled(form)))
+    return paired(tensor, _gather, functools.partial(_scatter, _settled(form)))
 
 
 def scattered(whole: Tensor, form: Form) -> Any:

@@ -102,8 +102,17 @@ def _describe(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _set_requires_grad(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    follow_requires_grad(tensor := _describe(func, args, kwargs))
+    after_requires_grad(tensor := _describe(func, args, kwargs))
     return tensor
+
+
+def after_requires_grad(tensor: Any) -> None:
+    """Has a view that becomes a leaf, as a new parameter does, stand on its own: its root would take its gradient."""
+    follow_requires_grad(tensor)
+    if tensor.view_of is not None and tensor.requires_grad and tensor.is_leaf:
+        if tensor.view_of.is_copy:  # which may be a small part of a gathered whole
+            layout.rebind(tensor, tensor.detach().clone())
+        tensor.view_of = None
 
 
 def _layer(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -21,10 +21,17 @@ from lightning_tp_ckpt._parallel.styles.collectives import needs_grad
 from lightning_tp_ckpt._parallel.successors import Forwarder
 from lightning_tp_ckpt._parallel.whole import edits, moves
 from lightning_tp_ckpt._parallel.whole.calls import TorchCall, ViewOrigin
-from lightning_tp_ckpt._parallel.whole.fsdp_copies import follow_requires_grad, record_of
+from lightning_tp_ckpt._parallel.whole.fsdp_copies import record_of
 from lightning_tp_ckpt._parallel.whole.meeting import is_in_background
 from lightning_tp_ckpt._parallel.whole.moves import Form, gathered, is_sharded
-from lightning_tp_ckpt._parallel.whole.routing import ASK_ABOUT_VALUES, as_dtensors, handler_of, run, run_as_dtensors
+from lightning_tp_ckpt._parallel.whole.routing import (
+    ASK_ABOUT_VALUES,
+    after_requires_grad,
+    as_dtensors,
+    handler_of,
+    run,
+    run_as_dtensors,
+)
 from lightning_tp_ckpt._sharding import layout
 
 
@@ -70,7 +77,7 @@ class WholeTensor(DTensor):
     is_sparse: Any = property(attrgetter("_local_tensor.is_sparse"))
     is_quantized: Any = property(attrgetter("_local_tensor.is_quantized"))
     ndim, is_leaf, grad_fn, _own_grad = map(_unchecked, ("ndim", "is_leaf", "grad_fn", "grad"))
-    requires_grad = _unchecked("requires_grad", follow_requires_grad)
+    requires_grad = _unchecked("requires_grad", after_requires_grad)
 
     @classmethod
     def __torch_function__(
@@ -178,6 +185,8 @@ class WholeTensor(DTensor):
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """Does as DTensor does. The gradient is marked, so that autograd can add a plain one to it."""
+        if (now := layout.current(self)) is not self:
+            return now.to_local(grad_placements=grad_placements)
         if grad_placements is not None or not needs_grad(self) or any(p.is_partial() for p in self.placements):
             return super().to_local(grad_placements=grad_placements)
         share = moves.share_of(self)
@@ -189,9 +198,7 @@ class WholeTensor(DTensor):
         self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None, **options: Any
     ) -> DTensor:
         """Does as DTensor does, which `full_tensor` calls too. Fused parts come out in their order."""
-        form, source = Form.of(self), cast(Any, self)
-        if self.view_of is not None and self.view_of.is_outdated():
-            source = self.clone()
+        form, source = Form.of(self), cast(Any, layout.current(self))
         pairs = zip(form.placements, placements or (), strict=False)
         axes = [axis for axis, (old, new) in enumerate(pairs) if old != new and layout.sharded_dim(old) is not None]
         if axes and any(cut.parts for cut in layout.layout_of(self).cuts):
