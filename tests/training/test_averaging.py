@@ -226,6 +226,32 @@ def test_replicated_weights_stay_bit_equal_beside_uneven_shards(degree):
     assert_same(others, [first] * len(others))
 
 
+@pytest.mark.parametrize("bucket_bytes", [1, 2**20])
+def test_gradients_stay_in_a_flat_buffer_that_an_optimizer_steps_on(bucket_bytes, monkeypatch):
+    class Model(Net):
+        def configure_optimizers(self):
+            self.flat = [nn.Parameter(nn.utils.parameters_to_vector(self.parameters()))]
+            return torch.optim.SGD(self.flat, 0.1)
+
+        def on_train_start(self):
+            flat, sizes = self.flat[0], [p.numel() for p in self.parameters()]
+            flat.grad = torch.zeros_like(flat)
+            for p, values, grad in zip(self.parameters(), flat.data.split(sizes), flat.grad.split(sizes), strict=True):
+                p.data, p.grad = values.view_as(p), grad.view_as(p)
+
+        def optimizer_zero_grad(self, *_):
+            self.flat[0].grad.zero_()
+
+    def main(_=None):
+        fit(model := Model(), DATA_PARALLEL, max_epochs=1)
+        return weights(model)
+
+    monkeypatch.setattr(averaging, "BUCKET_BYTES", bucket_bytes)
+    monkeypatch.setattr(averaging, "_FIRST_BUCKET_BYTES", bucket_bytes)
+    assert_same(run(2, main), [trained := main()] * 2, 1e-6)
+    assert not torch.equal(trained["head.weight"], Net().head.weight)
+
+
 def test_fused_adamw_is_clipped_under_bf16_mixed():
     class Model(Net):
         def configure_optimizers(self):  # with so large an eps, the step is in proportion to the gradient
