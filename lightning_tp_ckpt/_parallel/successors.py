@@ -1,11 +1,13 @@
-"""Leads from a parameter that sharding has replaced to its successor, for code that took it from the model earlier.
+"""Leads from a tensor that has been replaced to its successor, for code that took it from the model earlier.
 
-A plain parameter cannot become a DTensor in place, since Python lays the two classes out differently.
+Sharding replaces parameters for good: a plain one cannot become a DTensor in place, since Python lays the two classes
+out differently. A load replaces the model's tensors by stand-ins, for a while.
 """
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_tp_ckpt._base.containers import mapped
+from lightning_tp_ckpt._base.trees import slots_of
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import parameter_behind
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
@@ -21,6 +24,8 @@ Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 NOTE = "_tp_ckpt_tie_note"
 
 _replaced: list[list[tuple[Callable[[], Tensor | None], Slot]]] = []  # one list for each open `forwarding`
+_stand_ins: dict[int, Tensor] = {}  # by the id of a tensor that is redirected
+_aliases: dict[int, Tensor] = {}  # likewise
 
 
 @dataclass(eq=False)
@@ -42,8 +47,10 @@ def is_replaced(parameter: Tensor) -> bool:
     return (note := note_on(parameter)) is not None and note.home is not None
 
 
-class Forwarder(nn.Parameter):
-    """What a replaced parameter turns into. It has no values, and passes every use on to its successor."""
+class _Passing:
+    """Makes a tensor pass every use on to its successor."""
+
+    __slots__ = ()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,13 +68,44 @@ class Forwarder(nn.Parameter):
         delattr(successor(self), name)
 
 
+class Forwarder(_Passing, nn.Parameter):
+    """What a parameter turns into that sharding has replaced. It has no values."""
+
+
 @torch.compiler.disable
-def successor(tensor: Tensor) -> Tensor:
-    """Returns the parameter that a `Forwarder` stands for, and any other tensor as it is."""
+def successor(tensor: Any) -> Tensor:
+    """Returns the tensor that has taken this one's place, or else this one."""
     if type(tensor) is Forwarder:
         while (note := note_on(tensor)) is not None and note.successor is not None:  # FSDP2 may have come later
             tensor = note.successor
-    return tensor
+    return _stand_ins.get(id(tensor), tensor)
+
+
+@contextlib.contextmanager
+def redirecting(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Makes the first tensor of each pair pass every use on to the second, during the body."""
+    kinds = []
+    try:
+        for tensor, stand_in in pairs:
+            _aliases[id(tensor)], _stand_ins[id(tensor)] = tensor.detach(), stand_in
+            kinds.append((tensor, type(tensor)))
+            tensor.__class__ = _passing(type(tensor))
+        yield
+    finally:
+        for tensor, kind in kinds:
+            object.__setattr__(tensor, "__class__", kind)
+            del _aliases[id(tensor)], _stand_ins[id(tensor)]
+
+
+def unredirected(tensor: Tensor) -> Tensor:
+    """Returns a tensor with this one's own memory, even while it is redirected."""
+    return _aliases.get(id(tensor), tensor)
+
+
+@functools.cache
+def _passing(kind: type) -> Any:
+    """Returns a class with the layout of `kind`. It is no subclass, so that code does not take it for a DTensor."""
+    return type(kind.__name__, (_Passing, Tensor), {"__slots__": slots_of(kind)})
 
 
 @contextlib.contextmanager

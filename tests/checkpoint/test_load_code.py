@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from support.fabrics import launch
 from support.models.plain import PLAN, Net, assert_same, fit, weights, world_mesh
 from support.models.twins import assert_close, results
-from support.ranks import failure, logged, run
+from support.ranks import alone, failure, logged, run
 from torch import nn
 from torch.ao import quantization
 from torch.ao.quantization import HistogramObserver, PerChannelMinMaxObserver
@@ -240,6 +240,84 @@ def test_an_overridden_load_state_dict_decides_on_names_and_strictness():
 
     (truth := build()).load_state_dict(state)
     assert_same(run(2, main)[1], weights(truth))
+
+
+class Holder(nn.Module):
+    """Reaches its tensors through a list and an optimizer, after torch's part of the load."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.layer, self.norm = linear(), nn.BatchNorm1d(8)
+        self.hold()
+
+    def hold(self):
+        self.held, self.optimizer = [*self.parameters(), *self.buffers()], torch.optim.SGD(self.parameters(), 0.1)
+
+    def forward(self, x):
+        return self.layer(x)
+
+    def load_state_dict(self, *args, **kwargs):
+        result = super().load_state_dict(*args, **kwargs)
+        self.shadow = [(t.full_tensor() if isinstance(t, DTensor) else t).detach().clone() for t in self.held]
+        self.largest = self.held[0].max().item()
+        with torch.no_grad():
+            torch._foreach_mul_(self.optimizer.param_groups[0]["params"], 2)
+        self.held[1].data = self.held[1].data + 1
+        self.held[4].add_(3)
+        self.held[0].note, self.layer.bias.note = 1, 2
+        self.held[0].register_hook(lambda grad: grad * 5)
+        self.layer.bias.register_post_accumulate_grad_hook(lambda bias: (bias.grad.add_(1), None)[1])
+        return result
+
+
+@pytest.mark.parametrize("layout", ["whole", "held before sharding", "held after sharding", "fsdp"])
+def test_load_code_reaches_the_tensors_that_it_holds_elsewhere(layout):
+    torch.save({key: value + 1 for key, value in Holder().state_dict().items()}, "a.pt")
+
+    def seen(model):
+        model(torch.ones(2, 4)).sum().backward()
+        own = list(model.layer.parameters())
+        grads = [p.grad.full_tensor() if isinstance(p, DTensor) else p.grad for p in own]
+        return weights(model), model.shadow, model.largest, [p.note for p in own], grads
+
+    def on_one_device():
+        (model := Holder()).load_state_dict(torch.load("a.pt"))
+        return seen(model)
+
+    def main(_):
+        model = Holder()
+        if layout == "fsdp":
+            launch(tensor_parallel_size=1, tp_plan=None, fsdp_size=2).setup(model)
+        elif layout != "whole":
+            apply_tp_plan(model, world_mesh(), {"layer": "colwise_gather_output"})
+        if layout != "held before sharding":
+            model.hold()
+        load_checkpoint("a.pt", model)
+        assert {type(tensor) for tensor in model.parameters()} <= {nn.Parameter, WholeTensor}
+        return seen(model)
+
+    truth = alone(on_one_device)
+    for result in run(2, main):
+        assert_same(result, truth)
+
+
+def test_load_code_reads_back_a_weight_that_on_load_checkpoint_has_kept():
+    class Model(Net):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["head.weight"] = self.head.weight
+
+        def load_state_dict(self, *args, **kwargs):
+            result = super().load_state_dict(*args, **kwargs)
+            self.largest = self.head.weight.max().item()
+            return result
+
+    def main(_):
+        fit(model := Model(seed=1), {"tp_plan": PLAN}, "a.ckpt", max_epochs=2)
+        return model.largest
+
+    alone(lambda: fit(Net(), max_epochs=1, save="a.ckpt"))
+    assert run(2, main) == [Model(seed=1).head.weight.max().item()] * 2
 
 
 def test_a_lenient_load_with_hooks_still_follows_wrapper_names():

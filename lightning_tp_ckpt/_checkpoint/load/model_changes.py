@@ -10,7 +10,7 @@ from lightning_tp_ckpt._base.memory import allocate
 from lightning_tp_ckpt._checkpoint.load.filling import ReadItem
 from lightning_tp_ckpt._checkpoint.load.recording import Change, Recording, TensorTable
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor, LiveTensor, TensorSource, nbytes, uses_model
-from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, as_source, is_dense_tensor
+from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, Extras, as_source, is_dense_tensor
 from lightning_tp_ckpt._parallel import meta
 from lightning_tp_ckpt._parallel.whole.tensor import WholeTensor, mark
 from lightning_tp_ckpt._sharding import layout
@@ -74,6 +74,8 @@ def _settle(change: Change, recording: Recording, device: torch.device) -> tuple
     source, leaf = as_source(after), recording.stand_ins[id(after)][2]
     if original.requires_grad != after.requires_grad and after.is_leaf:
         original.requires_grad = after.requires_grad
+    if recording.customised:
+        _attach(after, original)
     if (after.shape, after.dtype) == (original.shape, original.dtype):
         return original, None if isinstance(source, LiveTensor) and source.tensor is original else source
     new = _allocated(after, original, device)
@@ -96,7 +98,18 @@ def _allocated(value: Tensor, replaced: Tensor | None, device: torch.device) -> 
     else:
         place = value.device if replaced is None else device if replaced.is_meta else replaced.device
         new = torch.empty(value.shape, dtype=value.dtype, device=place)
-    return nn.Parameter(new, value.requires_grad) if isinstance(value, nn.Parameter) else new
+    return _attach(value, nn.Parameter(new, value.requires_grad) if isinstance(value, nn.Parameter) else new)
+
+
+def _attach(shown: Tensor, tensor: Tensor) -> Tensor:
+    """Gives a tensor the attributes and hooks that the load code has put on the one that it was shown."""
+    vars(tensor).update(Extras.of(shown).attributes)
+    if tensor.requires_grad:
+        for hook in (shown._backward_hooks or {}).values():
+            tensor.register_hook(hook)
+        for hook in (shown._post_accumulate_grad_hooks or {}).values():
+            tensor.register_post_accumulate_grad_hook(hook)
+    return tensor
 
 
 def _settle_kept(recording: Recording, model: nn.Module, scope: DeferredScope, now: dict[int, Tensor | None]) -> None:

@@ -2,6 +2,7 @@
 
 Meanwhile each parameter and buffer is replaced by a stand-in: a whole deferred tensor with its present values. So the
 load code sees the model as it is on one device, and whatever it copies, edits or reads back only builds expressions.
+Where it holds a tensor outside its module, as in a list or an optimizer, that one leads to its stand-in.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_mo
 from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, with_inner_shards
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
+from lightning_tp_ckpt._parallel.successors import redirecting, unredirected
 from lightning_tp_ckpt._parallel.whole.entries import has_other_pre_hooks
 from lightning_tp_ckpt._parallel.whole.fsdp_copies import record_of
 from lightning_tp_ckpt._sharding.layout import local
@@ -87,11 +89,15 @@ class Recording:
                     state[name] = with_inner_shards(state[name], stand_in)
             for module in self._modules if self.customised else ():
                 stack.enter_context(self._queueing_post_hooks(module))
+            if self.customised:
+                stack.enter_context(redirecting((own, shown) for shown, own, leaf in self.stand_ins.values() if leaf))
             stack.enter_context(_in_linear_time(self._modules))
             stack.enter_context(self._model.register_load_state_dict_post_hook(last_hook))
             stack.callback(set_swap_module_params_on_conversion, get_swap_module_params_on_conversion())
             set_swap_module_params_on_conversion(False)  # the same values, by a plain copy
             self._model.load_state_dict(state, strict=strict)
+            if self.customised:  # an override may go on after torch's method
+                self._refuse_unfit(state)
 
     def _refuse_unfit(self, state: Mapping[str, object]) -> None:
         """Raises if FSDP2's weight is resized, or a tensor that is not dense would have to be cut or given memory."""
@@ -100,8 +106,8 @@ class Recording:
                 for name, now in table.items():
                     if now is None or nn.parameter.is_lazy(now):
                         continue
-                    before = self._before.get((id(table), name), now)
-                    if record_of(before) is not None and now.shape != before.shape:
+                    before, now = self._before.get((id(table), name), now), self._by_original.get(id(now), now)
+                    if record_of(before) is not None and now.shape != unredirected(before).shape:
                         raise CheckpointError(
                             f"the model's load code resizes {prefix}{name}, which FSDP2 has sharded\n"
                             f"Build it with the shape {tuple(now.shape)}."
@@ -112,7 +118,7 @@ class Recording:
                     if now.is_meta:
                         raise CheckpointError(f"{what}, without memory\nCreate it on a real device before the load.")
                     is_loaded = prefix + name in state or id(now) not in self.stand_ins
-                    if is_loaded and not isinstance(now, DTensor) and is_cut(before):
+                    if is_loaded and not isinstance(now, DTensor) and is_cut(unredirected(before)):
                         raise CheckpointError(
                             f"{what}, which cannot be cut into shards\n"
                             "Keep its layer unsharded, or load plain weights and convert them afterwards."
@@ -170,7 +176,7 @@ class Recording:
             added = self._model.modules() if self.customised else ()
             for table in _tables(dict.fromkeys([*self._modules, *added])):
                 for name, after in table.items():
-                    before = self._before.get((id(table), name))
+                    before, after = self._before.get((id(table), name)), self._by_original.get(id(after), after)
                     original = self.stand_ins[id(after)][1] if id(after) in self.stand_ins else None
                     if after is not before:
                         self.changes.append(Change(table, name, before, after, original))

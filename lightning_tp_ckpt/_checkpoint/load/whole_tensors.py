@@ -15,6 +15,7 @@ from lightning_tp_ckpt._comm.control.group import ControlGroup
 from lightning_tp_ckpt._deferred import views
 from lightning_tp_ckpt._deferred.sources import InMemoryTensor, LiveTensor, TensorSource, uses_model
 from lightning_tp_ckpt._parallel.optimizer_state import shard_state
+from lightning_tp_ckpt._parallel.successors import unredirected
 from lightning_tp_ckpt._sharding.boxes import Shape
 from lightning_tp_ckpt._sharding.dtensors import gather_whole
 from lightning_tp_ckpt._sharding.layout import copy_share
@@ -55,7 +56,7 @@ class LiveGathers:
 
         def whole(leaf: TensorSource) -> TensorSource:
             if isinstance(leaf, LiveTensor) and id(leaf) not in gathered:
-                gathered[id(leaf)] = InMemoryTensor(self._gather(leaf.tensor))
+                gathered[id(leaf)] = InMemoryTensor(self._gather(unredirected(leaf.tensor)))
             return gathered.get(id(leaf), leaf)
 
         return views.substituted(source, whole) if uses_model(source) else source
