@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from support.fabrics import launch
+from support.fabrics import launch, whole
 from support.models.plain import PLAN, Net, assert_same, fit, weights, world_mesh
 from support.models.twins import assert_close, results
 from support.ranks import alone, failure, logged, run
@@ -253,6 +253,7 @@ class Holder(nn.Module):
 
     def hold(self):
         self.held, self.optimizer = [*self.parameters(), *self.buffers()], torch.optim.SGD(self.parameters(), 0.1)
+        self.average = self.layer.weight.detach().clone()
 
     def forward(self, x):
         return self.layer(x)
@@ -262,6 +263,7 @@ class Holder(nn.Module):
         self.shadow = [(t.full_tensor() if isinstance(t, DTensor) else t).detach().clone() for t in self.held]
         self.largest = self.held[0].max().item()
         with torch.no_grad():
+            self.average.lerp_(self.held[0], 0.5)
             torch._foreach_mul_(self.optimizer.param_groups[0]["params"], 2)
         self.held[1].data = self.held[1].data + 1
         self.held[4].add_(3)
@@ -278,8 +280,7 @@ def test_load_code_reaches_the_tensors_that_it_holds_elsewhere(layout):
     def seen(model):
         model(torch.ones(2, 4)).sum().backward()
         own = list(model.layer.parameters())
-        grads = [p.grad.full_tensor() if isinstance(p, DTensor) else p.grad for p in own]
-        return weights(model), model.shadow, model.largest, [p.note for p in own], grads
+        return weights(model), model.shadow, model.largest, whole([model.average, [[p.note, p.grad] for p in own]])
 
     def on_one_device():
         (model := Holder()).load_state_dict(torch.load("a.pt"))

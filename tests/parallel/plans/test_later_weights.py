@@ -7,6 +7,7 @@ from support.models.changing import SLOW_IF_COMPILED
 from support.models.plain import PLAN, WIDTH, Net, assert_same, tokens
 from support.ranks import alone, run
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 
@@ -53,6 +54,24 @@ def test_weights_that_are_computed_from_sharded_ones_take_their_place(options):
         return found
 
     assert_same(run(2, main, deadline=300), [alone(main)] * 2, 1e-5)
+
+
+def test_torchs_attention_may_get_another_class():
+    class Squashed(nn.MultiheadAttention):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)[0].tanh(), None
+
+    def main(_=None):
+        torch.manual_seed(0)
+        layer, inputs = nn.TransformerEncoderLayer(WIDTH, 2, dropout=0.0), torch.randn(3, 2, WIDTH)
+        model = (fabric := fabrics.launch(tp_plan="auto")).setup(layer)
+        model(inputs)
+        layer.self_attn.__class__ = Squashed
+        fabric.backward((output := model(inputs))[..., 0].sum())
+        is_sharded = isinstance(layer.self_attn.in_proj_weight, DTensor)
+        return is_sharded, fabrics.whole([output, [parameter.grad for parameter in model.parameters()]])
+
+    assert_same(run(2, main), [(True, alone(main)[1])] * 2, 1e-5)
 
 
 def test_what_cannot_be_followed_is_named():
