@@ -18,7 +18,7 @@ from lightning_tp_ckpt._parallel.sequence.linear import scatter_sum
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 from lightning_tp_ckpt._parallel.styles import collectives, sharing
 from lightning_tp_ckpt._parallel.whole.moves import data_axes, gathered
-from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, wrap
+from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, sharded_dim, wrap
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -82,7 +82,7 @@ class LocalStyle(ParallelStyle):
         self.extras: list[Callable[[Any, Any], None]] = []
         self.company: list[tuple[nn.Module, nn.Module, str]] = []
         self.layer_path = ""
-        self._placements: dict[str, tuple[Placement, ...]] = {}  # by path, as `splits` has made them
+        self._placements: dict[str, object] = {}  # by path, as `splits` has made them
         self._swapped: list[tuple[object, str, object]] = []
 
     @property
@@ -107,7 +107,7 @@ class LocalStyle(ParallelStyle):
             raise ValueError(f"a {type(module).__name__} has a style already; shard it in one place only")
         self.mesh, self._group_name = device_mesh, collectives.group_of(device_mesh)[0]
         for path, split in self.splits.items():
-            self._placements[path] = self._distribute(*owner_of(module, path), split).placements
+            self._placements[path] = _placement_of(self._distribute(*owner_of(module, path), split))
         self._own_forward = vars(module).get("forward")
         self._input_name = next(iter(inspect.signature(module.forward).parameters), "")
         vars(module).update({"forward": types.MethodType(_styled(type(module)), module), _STYLE: self})
@@ -182,7 +182,7 @@ class LocalStyle(ParallelStyle):
 
     def _is_as_cut(self, tensor: object, path: str) -> TypeGuard[DTensor]:
         """Whether its local tensor is this rank's part. One that the user has put there may be laid out in any way."""
-        return is_tensor_parallel(tensor) and tensor.placements == self._placements.get(path)
+        return is_tensor_parallel(tensor) and _placement_of(tensor) == self._placements.get(path)
 
     def _part_of(self, tensor: Tensor, split: Split) -> Tensor:
         return gathered(tensor) if split.dim is None else self.cut(gathered(tensor), split.dim, split.ratio)
@@ -285,6 +285,11 @@ class LocalStyle(ParallelStyle):
 
     def cut(self, tensor: Tensor, dim: int = -1, ratio: tuple[int, ...] = ()) -> Tensor:
         return collectives.cut(tensor, self.group, dim, ratio)
+
+
+def _placement_of(tensor: DTensor) -> object:
+    """Describes it by plain values. Code that compares placements is compiled again whenever they are other objects."""
+    return tuple((sharded_dim(p), getattr(p, "split_factor", 1), p.is_partial()) for p in tensor.placements)
 
 
 def is_tensor_parallel(tensor: object) -> TypeGuard[DTensor]:
