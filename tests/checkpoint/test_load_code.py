@@ -303,6 +303,36 @@ def test_load_code_reaches_the_tensors_that_it_holds_elsewhere(layout):
         assert_same(result, truth)
 
 
+class Viewer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.layer, self.norm = linear(), nn.BatchNorm1d(8)
+
+    def with_views(self):
+        weight, mean = self.layer.weight.data, self.norm.running_mean
+        self.views = [weight, weight[1:6], weight.t(), weight[:, 1], mean[3:], mean.view(2, 4)[1]]
+        return self
+
+    def load_state_dict(self, *args, **kwargs):
+        result, self.read = super().load_state_dict(*args, **kwargs), []
+        for view in self.views:
+            self.read.append(view.clone())
+            view.mul_(2).add_(1)
+        return result
+
+
+def test_load_code_reads_and_writes_through_views_that_are_older_than_the_load():
+    torch.save({key: value + 1 for key, value in Viewer().state_dict().items()}, "a.pt")
+    (truth := Viewer().with_views()).load_state_dict(torch.load("a.pt"))
+
+    def main(_):
+        load_checkpoint("a.pt", model := apply_tp_plan(Viewer(), world_mesh(), {"layer": "colwise"}).with_views())
+        return weights(model), model.read, whole(model.views)
+
+    assert_same(run(2, main), [(weights(truth), truth.read, truth.views)] * 2)
+
+
 def test_load_code_reads_back_a_weight_that_on_load_checkpoint_has_kept():
     class Model(Net):
         def on_load_checkpoint(self, checkpoint):

@@ -2,7 +2,7 @@
 
 Meanwhile each parameter and buffer is replaced by a stand-in: a whole deferred tensor with its present values. So the
 load code sees the model as it is on one device, and whatever it copies, edits or reads back only builds expressions.
-Where it holds a tensor outside its module, as in a list or an optimizer, that one leads to its stand-in.
+Where it holds a tensor or a view of one elsewhere, as in a list or an optimizer, that leads to the stand-in.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from lightning_tp_ckpt._base.errors import CheckpointError
 from lightning_tp_ckpt._base.hooks import home_of
 from lightning_tp_ckpt._base.memory import describe_kind, is_parameter, is_stored_as_read
 from lightning_tp_ckpt._base.names import modules_in, named_tensors, prefixed_modules
+from lightning_tp_ckpt._checkpoint.load.held_views import Pair, views_among
 from lightning_tp_ckpt._deferred.sources import LiveTensor
 from lightning_tp_ckpt._deferred.subclasses import is_bare, is_cut, with_inner_shards
 from lightning_tp_ckpt._deferred.tensor import DeferredScope, DeferredTensor, is_dense_tensor
@@ -90,7 +91,7 @@ class Recording:
             for module in self._modules if self.customised else ():
                 stack.enter_context(self._queueing_post_hooks(module))
             if self.customised:
-                stack.enter_context(redirecting((own, shown) for shown, own, leaf in self.stand_ins.values() if leaf))
+                stack.enter_context(redirecting(self._held_elsewhere()))
             stack.enter_context(_in_linear_time(self._modules))
             stack.enter_context(self._model.register_load_state_dict_post_hook(last_hook))
             stack.callback(set_swap_module_params_on_conversion, get_swap_module_params_on_conversion())
@@ -98,6 +99,10 @@ class Recording:
             self._model.load_state_dict(state, strict=strict)
             if self.customised:  # an override may go on after torch's method
                 self._refuse_unfit(state)
+
+    def _held_elsewhere(self) -> list[Pair]:
+        pairs = [(own, shown) for shown, own, leaf in self.stand_ins.values() if leaf is not None]
+        return [*pairs, *views_among(self._attributes.held.values(), pairs)]
 
     def _refuse_unfit(self, state: Mapping[str, object]) -> None:
         """Raises if FSDP2's weight is resized, or a tensor that is not dense would have to be cut or given memory."""
