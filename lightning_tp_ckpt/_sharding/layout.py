@@ -58,7 +58,11 @@ def fused_sharding(mesh: DeviceMesh, dim: int, ratio: Shape) -> tuple[DeviceMesh
         mesh = copy.copy(mesh)
         mesh._mesh_dim_names = (name + _PARTS + ",".join(map(str, ratio)),)
         mesh._hash = None
-    return mesh, _StridedShard(dim, split_factor=sum(ratio))
+    return mesh, fused_placement(dim, ratio)
+
+
+def fused_placement(dim: int, ratio: Shape) -> Placement:
+    return _StridedShard(dim, split_factor=sum(ratio) // math.gcd(*ratio))
 
 
 def axis_names(mesh: DeviceMesh) -> tuple[str, ...]:

@@ -25,10 +25,11 @@ TP = {"tensor_parallel_size": 2, "tp_plan": PLAN}
 RECOMPUTE = {"activation_checkpointing": True}
 
 
-def llama(**settings):
+def llama(family="Llama", **settings):
     torch.manual_seed(0)
     sizes = {"vocab_size": 13, "hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **{"num_hidden_layers": 2} | settings))
+    config = getattr(transformers, f"{family}Config")(**sizes, **{"num_hidden_layers": 2} | settings)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
 
 
 def counting(graphs):
@@ -310,11 +311,12 @@ def test_a_call_that_computes_something_else_with_use_cache_off_is_unchanged(fam
 
 
 @pytest.mark.traced
-def test_like_blocks_share_one_graph_with_recomputation_and_fsdp():
+@pytest.mark.parametrize("family", ["Llama", "Phi3"], ids=["plain layers", "fused layers"])
+def test_like_blocks_share_one_graph_with_recomputation_and_fsdp(family):
     def main(_=None):
         graphs = []
         fabric = fabrics.launch(tp_plan="auto", **fabrics.TWO_BY_TWO, fsdp_size=2, **RECOMPUTE, **counting(graphs))
-        model = fabric.setup(llama(num_hidden_layers=3))
+        model = fabric.setup(llama(family, num_hidden_layers=3, num_key_value_heads=2, pad_token_id=None))
         optimizer = fabric.setup_optimizers(fabrics.adamw(model))
         for batch in tokens(2):
             batch = fabrics.own_rows(fabric, batch)

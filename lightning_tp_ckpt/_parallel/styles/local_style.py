@@ -18,7 +18,7 @@ from lightning_tp_ckpt._parallel.sequence.linear import scatter_sum
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 from lightning_tp_ckpt._parallel.styles import collectives, sharing
 from lightning_tp_ckpt._parallel.whole.moves import data_axes, gathered
-from lightning_tp_ckpt._sharding.layout import chunk, fused_sharding, sharded_dim, wrap
+from lightning_tp_ckpt._sharding.layout import chunk, fused_placement, fused_sharding, wrap
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -36,6 +36,12 @@ class Split(NamedTuple):
         if self.dim is not None and self.ratio and (size := tensor.shape[self.dim]) % (sum(self.ratio) * degree):
             parts = f"{len(self.ratio)} parts {self.ratio}"
             raise ValueError(f"{path} has {size} features, which cannot be {parts} each cut in {degree}")
+
+    def placement(self, degree: int) -> Placement:
+        """Makes a new one each time. Code that reads a kept placement is compiled again for each block."""
+        if self.dim is None:
+            return Replicate()
+        return fused_placement(self.dim, self.ratio) if self.ratio and degree > 1 else Shard(self.dim)
 
 
 class Marker(Protocol):
@@ -82,7 +88,6 @@ class LocalStyle(ParallelStyle):
         self.extras: list[Callable[[Any, Any], None]] = []
         self.company: list[tuple[nn.Module, nn.Module, str]] = []
         self.layer_path = ""
-        self._placements: dict[str, object] = {}  # by path, as `splits` has made them
         self._swapped: list[tuple[object, str, object]] = []
 
     @property
@@ -107,7 +112,7 @@ class LocalStyle(ParallelStyle):
             raise ValueError(f"a {type(module).__name__} has a style already; shard it in one place only")
         self.mesh, self._group_name = device_mesh, collectives.group_of(device_mesh)[0]
         for path, split in self.splits.items():
-            self._placements[path] = _placement_of(self._distribute(*owner_of(module, path), split))
+            self._distribute(*owner_of(module, path), split)
         self._own_forward = vars(module).get("forward")
         self._input_name = next(iter(inspect.signature(module.forward).parameters), "")
         vars(module).update({"forward": types.MethodType(_styled(type(module)), module), _STYLE: self})
@@ -182,7 +187,9 @@ class LocalStyle(ParallelStyle):
 
     def _is_as_cut(self, tensor: object, path: str) -> TypeGuard[DTensor]:
         """Whether its local tensor is this rank's part. One that the user has put there may be laid out in any way."""
-        return is_tensor_parallel(tensor) and _placement_of(tensor) == self._placements.get(path)
+        if path not in self.splits or not is_tensor_parallel(tensor):
+            return False
+        return tensor.placements == (self.splits[path].placement(tensor.device_mesh.size()),)
 
     def _part_of(self, tensor: Tensor, split: Split) -> Tensor:
         return gathered(tensor) if split.dim is None else self.cut(gathered(tensor), split.dim, split.ratio)
@@ -203,7 +210,7 @@ class LocalStyle(ParallelStyle):
             else:
                 table[name] = value
 
-    def _distribute(self, module: nn.Module, name: str, split: Split) -> DTensor:
+    def _distribute(self, module: nn.Module, name: str, split: Split) -> None:
         whole, degree, (dim, ratio) = getattr(module, name), self.mesh.size(), split
         placement: Placement = Replicate() if dim is None else Shard(dim)
         data = whole.detach()
@@ -216,7 +223,6 @@ class LocalStyle(ParallelStyle):
             mesh, placement = fused_sharding(self.mesh, dim, ratio)
             sharded = wrap(sharded.to_local(), mesh, [placement], whole.shape)
         module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
-        return sharded
 
     def own_span(self, size: int) -> tuple[int, int]:
         """Returns the start and length of this rank's share of `size` rows."""
@@ -285,11 +291,6 @@ class LocalStyle(ParallelStyle):
 
     def cut(self, tensor: Tensor, dim: int = -1, ratio: tuple[int, ...] = ()) -> Tensor:
         return collectives.cut(tensor, self.group, dim, ratio)
-
-
-def _placement_of(tensor: DTensor) -> object:
-    """Describes it by plain values. Code that compares placements is compiled again whenever they are other objects."""
-    return tuple((sharded_dim(p), getattr(p, "split_factor", 1), p.is_partial()) for p in tensor.placements)
 
 
 def is_tensor_parallel(tensor: object) -> TypeGuard[DTensor]:
