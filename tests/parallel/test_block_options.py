@@ -332,6 +332,17 @@ def test_like_blocks_share_one_graph_with_recomputation_and_fsdp(family):
 
 
 @pytest.mark.traced
+def test_fused_layers_compile_when_all_numbers_are_dynamic():
+    def main(_=None):
+        fabric = fabrics.launch(tp_plan="auto", compile={"backend": "eager", "dynamic": True})
+        model, batch = fabric.setup(llama("Phi3", num_key_value_heads=2, pad_token_id=None)), tokens()[0]
+        fabric.backward(model(batch, labels=batch).loss)
+        return fabrics.whole([p.grad for p in model.parameters()])
+
+    assert_same(run(2, main), [alone(main)] * 2, 1e-4)
+
+
+@pytest.mark.traced
 def test_compiled_blocks_run_the_hooks_that_only_one_has_and_those_that_come_later():
     def doubled(module, _, output):
         return 2 * output if isinstance(module, nn.LayerNorm) else None

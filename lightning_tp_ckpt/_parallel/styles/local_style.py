@@ -1,6 +1,7 @@
 """The base of the styles, which run a module's own `forward` on this rank's plain tensors."""
 
 import inspect
+import operator
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeGuard
@@ -41,7 +42,8 @@ class Split(NamedTuple):
         """Makes a new one each time. Code that reads a kept placement is compiled again for each block."""
         if self.dim is None:
             return Replicate()
-        return fused_placement(self.dim, self.ratio) if self.ratio and degree > 1 else Shard(self.dim)
+        dim, *ratio = (operator.index(number) for number in (self.dim, *self.ratio))  # compiled, they may be symbols
+        return fused_placement(dim, tuple(ratio)) if ratio and degree > 1 else Shard(dim)
 
 
 class Marker(Protocol):
