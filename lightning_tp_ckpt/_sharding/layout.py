@@ -44,13 +44,20 @@ class Piece(NamedTuple):
 _PARTS = " in parts "
 
 
-def fused_sharding(mesh: DeviceMesh, dim: int, ratio: Shape) -> tuple[DeviceMesh, Placement]:
-    """Returns the mesh and placement of a tensor whose `dim` has parts in these proportions, each cut by itself.
+def fused_placement(dim: int, ratio: Shape) -> Placement:
+    """Returns the placement of a tensor whose `dim` has parts in these proportions, each cut by itself.
 
     torch's strided placement can only count equal parts, and every operation rebuilds it from that count. For parts
-    that differ (query, key and value with fewer key heads) it counts their common unit, and the proportions go into
-    the axis name of a copy of the one-axis `mesh`. Copies, arithmetic and FSDP2 all pass that name on, so gradients,
-    optimizer state and averaged weights are laid out right too.
+    that differ (query, key and value with fewer key heads) it counts their common unit; `fused_mesh` keeps the rest.
+    """
+    return _StridedShard(dim, split_factor=sum(ratio) // math.gcd(*ratio))
+
+
+def fused_mesh(mesh: DeviceMesh, ratio: Shape) -> DeviceMesh:
+    """Returns the one-axis `mesh`, or for parts that differ a copy with their proportions in its axis name.
+
+    Copies, arithmetic and FSDP2 all pass that name on, so gradients, optimizer state and averaged weights are laid out
+    right too.
     """
     ratio = tuple(share // math.gcd(*ratio) for share in ratio)
     if len(set(ratio)) > 1:
@@ -58,15 +65,11 @@ def fused_sharding(mesh: DeviceMesh, dim: int, ratio: Shape) -> tuple[DeviceMesh
         mesh = copy.copy(mesh)
         mesh._mesh_dim_names = (name + _PARTS + ",".join(map(str, ratio)),)
         mesh._hash = None
-    return mesh, fused_placement(dim, ratio)
-
-
-def fused_placement(dim: int, ratio: Shape) -> Placement:
-    return _StridedShard(dim, split_factor=sum(ratio) // math.gcd(*ratio))
+    return mesh
 
 
 def axis_names(mesh: DeviceMesh) -> tuple[str, ...]:
-    """Returns the names of the mesh's axes, without the proportions that `fused_sharding` may have added."""
+    """Returns the names of the mesh's axes, without the proportions that `fused_mesh` may have added."""
     return tuple(name.partition(_PARTS)[0] for name in mesh.mesh_dim_names or ())
 
 

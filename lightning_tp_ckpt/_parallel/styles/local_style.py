@@ -19,7 +19,7 @@ from lightning_tp_ckpt._parallel.sequence.linear import scatter_sum
 from lightning_tp_ckpt._parallel.sequence.shard import TokenShard, whole
 from lightning_tp_ckpt._parallel.styles import collectives, sharing
 from lightning_tp_ckpt._parallel.whole.moves import data_axes, gathered
-from lightning_tp_ckpt._sharding.layout import chunk, fused_placement, fused_sharding, wrap
+from lightning_tp_ckpt._sharding.layout import chunk, fused_mesh, fused_placement, wrap
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -222,8 +222,7 @@ class LocalStyle(ParallelStyle):
             data = torch.cat([cut[rank] for rank in range(degree) for cut in cuts], dim)
         sharded = distribute_tensor(data, self.mesh, [placement])
         if ratio and dim is not None and degree > 1:
-            mesh, placement = fused_sharding(self.mesh, dim, ratio)
-            sharded = wrap(sharded.to_local(), mesh, [placement], whole.shape)
+            sharded = wrap(sharded.to_local(), fused_mesh(self.mesh, ratio), [split.placement(degree)], whole.shape)
         module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
 
     def own_span(self, size: int) -> tuple[int, int]:
